@@ -1,0 +1,90 @@
+"""Reading any backbone: the input that it wants, and the features that it gives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import timm
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from avalanche_realistic.models import vit
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a backbone expects. ``None`` stands for "anything" or "no normalisation"."""
+
+    size: tuple[int, int] | None = None
+    channels: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
+def create_backbone(name: str, image_size: int | None = None, pretrained: bool = True) -> nn.Module:
+    """A timm model by name, without its classifier."""
+    if not name.startswith(("hf-hub:", "local-dir:")) and not timm.is_model(name):
+        near = timm.list_models(f"{name.split('.')[0][:8]}*")[:5]
+        raise ValueError(f"timm has no model {name!r}. Similar names: {near}.")
+    fixed = image_size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
+    options = {"img_size": image_size} if fixed else {}
+    model = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+    if image_size:
+        model.pretrained_cfg["input_size"] = (3, image_size, image_size)
+    return model
+
+
+def weights_name(backbone: nn.Module) -> str | None:
+    """The full name of the weights, since a bare timm name changes its meaning over time."""
+    config = getattr(backbone, "pretrained_cfg", {})
+    return config.get("hf_hub_id") or config.get("architecture")
+
+
+def input_spec(backbone: Any) -> InputSpec:
+    config = getattr(backbone, "pretrained_cfg", {})
+    size = getattr(getattr(backbone, "patch_embed", None), "img_size", None)
+    size = size or config.get("input_size", ())[1:] or None
+    channels = next((m.in_channels for m in backbone.modules() if isinstance(m, nn.Conv2d)), None)
+    mean, std = config.get("mean"), config.get("std")
+    # The papers that we follow feed Google's ViTs pixels in [0, 1], whatever timm says.
+    like_the_papers = isinstance(backbone, VisionTransformer) and mean == std
+    if like_the_papers or channels != 3:
+        mean = std = None
+    return InputSpec(size and (size[0], size[1]), channels, mean, std)
+
+
+def own_head(backbone: Any) -> nn.Module | None:
+    """The classifier that a model came with, which methods leave unused."""
+    if hasattr(backbone, "forward_head"):
+        return backbone.get_classifier()
+    *_, last = backbone.modules()
+    return last if isinstance(last, nn.Linear) else None
+
+
+def feature_width(backbone: Any) -> int:
+    if hasattr(backbone, "forward_head"):
+        return backbone.head_hidden_size
+    if isinstance(head := own_head(backbone), nn.Linear):
+        return head.in_features
+    if hasattr(backbone, "num_features"):
+        return backbone.num_features
+    layers = [m for m in backbone.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    if not layers:
+        raise ValueError(
+            f"Cannot tell how many features {type(backbone).__name__} gives. "
+            "Set its attribute num_features, or use a timm model."
+        )
+    return len(layers[-1].weight)
+
+
+def extract(backbone: Any, images: Tensor) -> Tensor:
+    """One row of features for each image: what the model's own classifier would read."""
+    if vit.is_plain(backbone):
+        return vit.class_token(backbone, images)
+    if hasattr(backbone, "forward_head"):
+        return backbone.forward_head(backbone.forward_features(images), pre_logits=True)
+    if (head := own_head(backbone)) is None:
+        return backbone(images).flatten(1)
+    inputs: list[Tensor] = []
+    with head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+        backbone(images)
+    return inputs[-1]

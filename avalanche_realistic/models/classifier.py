@@ -1,0 +1,97 @@
+"""The module that a method makes of the user's backbone."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_realistic.models.backbone import extract
+from avalanche_realistic.models.cache import FeatureCache, fingerprint
+from avalanche_realistic.models.preprocess import Preprocessor
+from avalanche_realistic.models.state import Stateful
+
+T = TypeVar("T")
+_CPU_BATCH = 8  # larger batches spill out of a processor's cache, and run slower
+
+
+class Memo:
+    """Work that a model may reuse during one pass in which its weights stand still.
+
+    A plugin lends it to the model for each call of that pass. Any other call starts from
+    nothing, so no value can outlive the weights that it came from.
+    """
+
+    def __init__(self, cache: FeatureCache | None = None) -> None:
+        self.cache = cache
+        self._values: dict[str, Any] = {}
+
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        if name not in self._values:
+            self._values[name] = compute()
+        return self._values[name]
+
+
+class Classifier(Stateful):
+    """Images in, logits by class id out. The user's model is ``backbone``.
+
+    :param frozen: Whether the backbone stays as it is, normalisation statistics included.
+    """
+
+    prepare: Preprocessor
+    scores_unseen = False  # whether the logits of classes not yet learned mean anything
+
+    def __init__(self, backbone: nn.Module, head: Any, frozen: bool = True) -> None:
+        super().__init__()
+        self.backbone: Any = backbone
+        self.head, self.frozen = head, frozen
+        self.memo: Memo | None = None
+        if frozen:
+            backbone.requires_grad_(False).zero_grad()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.frozen:
+            self.backbone.eval()
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        memo, self.memo = self.memo or Memo(), None
+        return self.logits(images, memo)
+
+    def logits(self, images: Tensor, memo: Memo) -> Tensor:
+        return self.head(self.features(images, memo))
+
+    def features(self, images: Tensor, memo: Memo) -> Tensor:
+        """What the head reads."""
+        if self.frozen and not (self.prepare.augments or images.requires_grad):
+            return self.frozen_features(images, memo)
+        return self.encode(self.prepare(images))
+
+    def encode(self, prepared: Tensor) -> Tensor:
+        """The backbone's features of prepared images."""
+        return extract(self.backbone, prepared)
+
+    def encoder_parts(self) -> list[nn.Module]:
+        """The modules that :meth:`encode` depends on."""
+        return [self.backbone]
+
+    @torch.no_grad()
+    def frozen_features(self, images: Tensor, memo: Memo) -> Tensor:
+        """:meth:`encode` of the unaugmented images, from the cache if the memo has one."""
+
+        def compute(batch: Tensor) -> Tensor:
+            parts = (self.prepare.standard(part, augment=False) for part in in_parts(batch))
+            return torch.cat([self.encode(part) for part in parts])
+
+        images = self.prepare.own(images)
+        if memo.cache is None:
+            return compute(images)
+        recipe = self.prepare.spec, self.prepare.transforms.for_testing(), self.prepare.raw
+        weights = memo.once("fingerprint", lambda: fingerprint(*self.encoder_parts(), extra=recipe))
+        return memo.cache.fetch(weights, images, compute)
+
+
+def in_parts(images: Tensor) -> tuple[Tensor, ...]:
+    """A batch in the pieces that its device runs fastest when no gradient is needed."""
+    return images.split(_CPU_BATCH) if images.is_cpu else (images,)

@@ -1,0 +1,109 @@
+"""Heads that grow with the classes, and give logits indexed by class id."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_realistic.models.state import GrowingRows, Stateful
+
+MASKED = -1e4  # the logit of a class that cannot be predicted: finite, so that losses are too
+
+
+def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:
+    """Move column i to column ``classes[i]``, and mask the rest."""
+    logits = scores.new_full((len(scores), max(classes, default=0) + 1), MASKED)
+    ids = torch.tensor(classes, dtype=torch.long).to(scores.device, non_blocking=True)
+    return logits.index_copy(1, ids, scores)
+
+
+class Head(Stateful):
+    """A head's classes, in the order of its rows."""
+
+    classes: list[int]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.note(classes=[])
+
+    def add_classes(self, classes: Sequence[int]) -> int:
+        """Append those that are new, and return how many they are."""
+        new = sorted(set(classes) - set(self.classes))
+        self.classes = self.classes + new
+        return len(new)
+
+    def rows_of(self, labels: Tensor) -> Tensor:
+        return (labels[:, None] == labels.new_tensor(self.classes)).byte().argmax(1)
+
+
+class LinearHead(Head):
+    """A linear layer with one row for each class seen.
+
+    :param train_old: Whether the rows of classes outside the current experience learn too.
+    :param bound: New weights are uniform within ± this, with a zero bias. By default both are
+        drawn as in ``nn.Linear``.
+    """
+
+    table: GrowingRows
+
+    def __init__(
+        self, width: int, *, bias: bool = True, train_old: bool = False, bound: float | None = None
+    ) -> None:
+        super().__init__()
+        self.width, self.train_old, self.bound = width, train_old, bound
+        self.declare("parameter", table=GrowingRows("parameter", width + bias))
+
+    def open(self, classes: Sequence[int]) -> None:
+        """Start an experience: add the new classes, and let these classes' rows learn."""
+        old, bound = self.table(), self.bound or self.width**-0.5
+        new = torch.empty(self.add_classes(classes), old.shape[1]).uniform_(-bound, bound)
+        if self.bound:
+            new[:, self.width :] = 0
+        rows = torch.cat([old, new.to(old)])
+        learning = set(self.classes if self.train_old else classes)
+        fixed = [i for i, c in enumerate(self.classes) if c not in learning]
+        live = [i for i, c in enumerate(self.classes) if c in learning]
+        self.classes = [self.classes[i] for i in fixed + live]
+        self.table.regroup(rows[fixed], rows[live])
+
+    def forward(self, features: Tensor) -> Tensor:
+        rows = self.table()
+        bias = rows[:, self.width] if rows.shape[1] > self.width else None
+        return by_class_id(F.linear(features, rows[:, : self.width], bias), self.classes)
+
+
+class CosineHead(LinearHead):
+    """Cosines to one row for each class, times a learned scale that starts at 1."""
+
+    scale: nn.Parameter
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, bias=False)
+        self.declare("parameter", scale=nn.Parameter(torch.ones(())))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return by_class_id(self.scale * cosines(features, self.table()), self.classes)
+
+
+class MeanHead(Head):
+    """Cosines to the class means, whose direction is that of the class sums."""
+
+    sums: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.declare("feature", sums=torch.zeros(0, width))
+
+    def open(self, classes: Sequence[int]) -> None:
+        self.sums = F.pad(self.sums, (0, 0, 0, self.add_classes(classes)))
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        self.sums.index_add_(0, self.rows_of(labels), features.to(self.sums))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return by_class_id(cosines(features, self.sums), self.classes)
+
+
+def cosines(rows: Tensor, others: Tensor) -> Tensor:
+    return F.normalize(rows, dim=-1) @ F.normalize(others, dim=-1).T

@@ -1,0 +1,1 @@
+"""Tensor maths, with no knowledge of Avalanche or of any model."""

@@ -1,0 +1,67 @@
+"""Resizing and augmentation of whole batches on their device, drawn for each image."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Size = tuple[int, int]
+
+
+def resize(images: Tensor, size: Size, mode: str, crop: float = 1.0) -> Tensor:
+    """Scale to cover ``size / crop``, keeping the aspect ratio, and keep the central ``size``."""
+    height, width = images.shape[-2:]
+    zoom = max(int(size[0] / crop) / height, int(size[1] / crop) / width)
+    scaled = int(height * zoom + 1e-6), int(width * zoom + 1e-6)
+    if scaled != (height, width):
+        images = F.interpolate(images, scaled, mode=mode, antialias=True)
+    top, left = round((scaled[0] - size[0]) / 2), round((scaled[1] - size[1]) / 2)
+    return images[..., top : top + size[0], left : left + size[1]]
+
+
+def draw_boxes(count: int, size: Size, scale: tuple[float, float], device: torch.device) -> Tensor:
+    """Rows of (top, left, height, width), distributed as in torchvision's RandomResizedCrop."""
+    height, width = size
+    area = torch.empty(count, 10, device=device).uniform_(*scale) * height * width
+    ratio = torch.empty_like(area).uniform_(math.log(3 / 4), math.log(4 / 3)).exp()
+    heights, widths = (area / ratio).sqrt().round(), (area * ratio).sqrt().round()
+    fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
+    first, any_fits = fits.byte().argmax(1, keepdim=True), fits.any(1)
+    h = heights.gather(1, first)[:, 0].where(any_fits, min(height, round(width * 4 / 3)))
+    w = widths.gather(1, first)[:, 0].where(any_fits, min(width, round(height * 4 / 3)))
+    where = torch.rand(2, count, device=device).where(any_fits, 0.5)
+    top, left = (where[0] * (height - h + 1)).floor(), (where[1] * (width - w + 1)).floor()
+    return torch.stack([top, left, h, w], dim=1)
+
+
+def _resampling(start: Tensor, length: Tensor, old: int, new: int, mode: str) -> Tensor:
+    """For each image, the new x old matrix that resizes one axis of its box as Pillow does."""
+    start, length = start[:, None, None], length[:, None, None]
+    pixels = torch.arange(old, device=start.device) + 0.5
+    centres = start + (torch.arange(new, device=start.device)[:, None] + 0.5) * length / new
+    d = (pixels - centres).abs() / (length / new).clamp(min=1)
+    if mode == "bilinear":
+        weights = (1 - d).clamp(min=0)
+    else:
+        tail = (((d - 5) * d + 8) * d - 4) * -0.5 * (d < 2)
+        weights = torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, tail)
+    weights = weights * ((pixels > start) & (pixels < start + length))
+    return weights / weights.sum(2, keepdim=True)
+
+
+def resized_crops(images: Tensor, boxes: Tensor, size: Size, mode: str) -> Tensor:
+    """Cut each image's own box and resize it, as two batched matrix products."""
+    top, left, height, width = boxes.to(images.dtype).unbind(1)
+    vertical = _resampling(top, height, images.shape[2], size[0], mode)
+    horizontal = _resampling(left, width, images.shape[3], size[1], mode)
+    return vertical[:, None] @ images @ horizontal[:, None].mT
+
+
+def choose(chance: float, changed: Tensor, images: Tensor) -> Tensor:
+    """Take each image from ``changed`` with the given chance."""
+    return changed.where(torch.rand(len(images), 1, 1, 1, device=images.device) < chance, images)
+
+
+def random_flip(images: Tensor) -> Tensor:
+    return choose(0.5, images.flip(-1), images)

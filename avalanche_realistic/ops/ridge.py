@@ -1,0 +1,108 @@
+"""Ridge regression on randomly projected features, in primal and dual form.
+
+Features F (samples x width) are expanded to H = ReLU(F P). H is never held whole.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from avalanche_realistic.ops import packed
+from avalanche_realistic.ops.precision import wide
+
+_CHUNK = 1024
+
+
+def expand(features: Tensor, projection: Tensor | None) -> Tensor:
+    """H. Without a projection there is no ReLU either."""
+    return features if projection is None else (features @ projection).relu_()
+
+
+def accumulate(
+    gram: Tensor, cross: Tensor, features: Tensor, targets: Tensor, projection: Tensor | None
+) -> None:
+    """Add HᵀH to the packed ``gram`` and HᵀY to ``cross``."""
+    for rows, labels in zip(features.split(_CHUNK), targets.split(_CHUNK), strict=True):
+        hidden = expand(rows, projection)
+        packed.add_gram(gram, hidden)
+        cross.addmm_(hidden.T, labels)
+
+
+def solve_stably(gram: Tensor, right: Tensor, ridge: float) -> Tensor:
+    """Solve with a ridge no smaller than the rounding error of ``gram``, which it must cover."""
+    size = packed.trace(gram)
+    if not math.isfinite(size):
+        raise ValueError("The features hold NaN or infinity. Check the images and learning rate.")
+    ridge = max(ridge, 4 * torch.finfo(gram.dtype).eps * size / math.sqrt(len(right)), 1e-30)
+    while (solution := packed.solve(gram, right, ridge)) is None:
+        ridge *= 10
+        warnings.warn(f"The Gram matrix is singular; raising the ridge to {ridge:g}.", stacklevel=2)
+    return solution
+
+
+@dataclass
+class RidgeProblem:
+    """A float64 fit to given rows: dual if they are fewer than H's columns, else primal."""
+
+    features: Tensor
+    targets: Tensor
+    projection: Tensor | None
+    dual: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.features, self.targets = wide(self.features), wide(self.targets)
+        self.projection = None if self.projection is None else wide(self.projection)
+        width = (self.features if self.projection is None else self.projection).shape[1]
+        if self.dual is None:
+            self.dual = len(self.features) < width
+        side = len(self.features) if self.dual else width
+        self.matrix = self.features.new_zeros(packed.packed_length(side))
+        if self.dual:
+            self.right = self.targets
+            for columns in self._columns():
+                packed.add_gram(self.matrix, columns.T)
+        else:
+            self.right = self.features.new_zeros(width, self.targets.shape[1])
+            accumulate(self.matrix, self.right, self.features, self.targets, self.projection)
+
+    def _columns(self) -> Iterator[Tensor]:
+        blocks = [None] if self.projection is None else self.projection.split(_CHUNK, dim=1)
+        return (expand(self.features, block) for block in blocks)
+
+    def _weights(self, solution: Tensor) -> Tensor:
+        return torch.cat([h.T @ solution for h in self._columns()]) if self.dual else solution
+
+    def weights(self, ridge: float) -> Tensor:
+        return self._weights(solve_stably(self.matrix, self.right, ridge))
+
+    def errors(self, features: Tensor, targets: Tensor, ridges: Sequence[float]) -> list[float]:
+        """The mean squared error on other rows for each ridge; infinite where the solve fails."""
+        found = {ridge: packed.solve(self.matrix, self.right, ridge) for ridge in ridges}
+        solutions = {ridge: x for ridge, x in found.items() if x is not None}
+        if not solutions:
+            return [math.inf] * len(ridges)
+        weights = self._weights(torch.cat(list(solutions.values()), dim=1))
+        parts = [expand(rows, self.projection) @ weights for rows in wide(features).split(_CHUNK)]
+        scores = torch.cat(parts).unflatten(1, (len(solutions), -1))
+        errors = (scores - wide(targets)[:, None]).square().mean((0, 2))
+        by_ridge = dict(zip(solutions, errors.tolist(), strict=True))
+        return [by_ridge.get(ridge, math.inf) for ridge in ridges]
+
+
+def search_ridge(
+    features: Tensor, targets: Tensor, projection: Tensor | None, ridges: Sequence[float]
+) -> float | None:
+    """The first ridge with the least error on the last fifth of the rows, fitted on the rest.
+
+    Returns ``None`` if there are too few rows to split.
+    """
+    fit = int(0.8 * len(features))
+    if fit == 0:
+        return None
+    problem = RidgeProblem(features[:fit], targets[:fit], projection)
+    errors = problem.errors(features[fit:], targets[fit:], ridges)
+    return ridges[errors.index(min(errors))]
