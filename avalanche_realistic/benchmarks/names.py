@@ -1,0 +1,35 @@
+"""Class names that a person, or a text encoder, can tell apart."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from avalanche_realistic.models.labels import imagenet_name
+
+_SYMBOL_TEMPLATES = {
+    "mnist": "handwritten digit {}",
+    "svhn": "street house number {}",
+    "notmnist": "letter {}",
+    "digits": "low-resolution handwritten digit {}",
+}
+
+
+def squash(name: str) -> str:
+    """A source's name without case or punctuation: ``CIFAR-10`` is ``cifar10``."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def readable_names(source: str, labels: Sequence[object]) -> list[str]:
+    """Spell out underscores, WordNet ids, and the bare symbols of well-known sources."""
+    template = _SYMBOL_TEMPLATES.get(squash(source), "{}")
+    names = [imagenet_name(str(label)).replace("_", " ").strip() for label in labels]
+    return [template.format(name) if len(name) == 1 else name for name in names]
+
+
+def distinct_names(names: Sequence[str], qualifiers: Sequence[object]) -> list[str]:
+    """Add its qualifier to each name that occurs twice, ignoring case."""
+    counts = Counter(name.casefold() for name in names)
+    return [
+        name if counts[name.casefold()] == 1 else f"{name} ({qualifier})"
+        for name, qualifier in zip(names, qualifiers, strict=True)
+    ]
