@@ -1,0 +1,79 @@
+"""Logs a strategy's memory, and holds it to a limit."""
+
+from typing import Any
+
+from avalanche.core import SupervisedPlugin
+from avalanche.evaluation.metric_results import MetricValue
+
+from avalanche_realistic.evaluation.memory import MB, MemoryReport, measure_memory, watch
+from avalanche_realistic.evaluation.metrics import ContinualMetrics
+from avalanche_realistic.messages import require_at_least
+
+
+class MemoryBudgetExceeded(RuntimeError):
+    """A learner holds more than its budget. ``report`` has the breakdown."""
+
+    def __init__(self, report: MemoryReport, limit_mb: float) -> None:
+        super().__init__(report, limit_mb)
+        self.report, self.limit_mb = report, limit_mb
+
+    def __str__(self) -> str:
+        return (
+            f"The learner holds {self.report.total_mb:.6g} MB, over its budget of "
+            f"{self.limit_mb:g} MB. Shrink it or raise the limit:{self.report.table()}"
+        )
+
+
+class MemoryBudgetPlugin(SupervisedPlugin):
+    """Measures any strategy after each experience, and logs its memory in MB of 10⁶ bytes.
+
+    Beside :func:`continual_metrics` it also logs accuracy per MB. Its place among the plugins
+    does not matter.
+
+    :param limit_mb: Raise :class:`MemoryBudgetExceeded` above this.
+    :ivar history: The :class:`MemoryReport` after each experience.
+    """
+
+    storage_kinds = {"history": "bookkeeping"}
+
+    def __init__(self, limit_mb: float | None = None) -> None:
+        super().__init__()
+        require_at_least(0, limit_mb=limit_mb)
+        self.limit_mb = limit_mb
+        self.history: list[MemoryReport] = []
+
+    def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        watch(strategy)
+        # Measure after every other plugin has stored its state. The list is replaced, not
+        # changed, because Avalanche is looping over it.
+        others = [plugin for plugin in strategy.plugins if plugin is not self]
+        place = others.index(strategy.evaluator)
+        strategy.plugins = [*others[:place], self, *others[place:]]
+
+    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        report = measure_memory(strategy)
+        self.history.append(report)
+        sizes = report.by_kind | {
+            "total": report.total_bytes,
+            "backbone": report.backbone_bytes,
+            "extra": report.extra_bytes,
+        }
+        values = {f"memory_mb/{name}": size / MB for name, size in sizes.items()}
+        step = strategy.clock.train_exp_counter + 1
+        self._publish(strategy, {**values, "memory_table": report.table()}, step)
+        if self.limit_mb is not None and report.total_mb > self.limit_mb:
+            raise MemoryBudgetExceeded(report, self.limit_mb)
+
+    def after_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.history or not (megabytes := self.history[-1].total_mb):
+            return
+        for metric in strategy.evaluator.metrics:
+            for stream in metric.evaluated if isinstance(metric, ContinualMetrics) else ():
+                matrix = metric.matrices[stream]
+                if (accuracy := matrix.mean_accuracy(matrix.now)) is not None:
+                    name = f"accuracy_per_mb/eval_phase/{stream}_stream"
+                    self._publish(strategy, {name: accuracy / megabytes}, matrix.now + 1)
+
+    def _publish(self, strategy: Any, values: dict[str, Any], step: int) -> None:
+        for name, value in values.items():
+            strategy.evaluator.publish_metric_value(MetricValue(self, name, value, step))

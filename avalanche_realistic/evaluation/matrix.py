@@ -1,0 +1,99 @@
+"""The accuracy matrix, and every metric that follows from it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+
+class Score(NamedTuple):
+    """One task's test results at one time."""
+
+    accuracy: float
+    within_task: float
+    discrimination: float
+    samples: int
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    """The mean, or ``None`` if there is no value or one is unknown."""
+    listed = list(values)
+    known = [value for value in listed if value is not None]
+    return fmean(known) if known and len(known) == len(listed) else None
+
+
+@dataclass
+class AccuracyMatrix:
+    """Row t holds the scores after training the task ``trained[t]``.
+
+    A metric is ``None`` where a score that it needs was never measured.
+    """
+
+    trained: list[int] = field(default_factory=list)
+    scores: dict[tuple[int, int], Score] = field(default_factory=dict)
+    scores_unseen: bool = False
+
+    @property
+    def now(self) -> int:
+        return len(self.trained) - 1
+
+    def seen(self, row: int) -> list[int]:
+        return list(dict.fromkeys(self.trained[: row + 1]))
+
+    def accuracy(self, row: int, task: int) -> float | None:
+        """R[row, task]. For a task not yet trained, the zero-shot accuracy within its classes."""
+        if (score := self.scores.get((row, task))) is None:
+            return None
+        if task in self.trained[: row + 1]:
+            return score.accuracy
+        return score.within_task if self.scores_unseen else None
+
+    def rows(self) -> list[list[float | None]]:
+        tasks = range(max((task for _, task in self.scores), default=-1) + 1)
+        return [[self.accuracy(row, task) for task in tasks] for row in range(self.now + 1)]
+
+    def mean_accuracy(self, row: int) -> float | None:
+        """A_t: tasks weigh equally."""
+        return _mean(self.accuracy(row, task) for task in self.seen(row))
+
+    def _change(self, task: int, since: Iterable[int]) -> float | None:
+        """The accuracy now, minus the best of the given rows."""
+        then, last = [self.accuracy(row, task) for row in since], self.accuracy(self.now, task)
+        if last is None or not then or None in then:
+            return None
+        return last - max(value for value in then if value is not None)
+
+    def per_task(
+        self, reference: Sequence[float] | None = None
+    ) -> dict[str, dict[int, float | None]]:
+        """The present value of each metric, for each task that it is defined on."""
+        seen = self.seen(self.now)
+        first = {task: self.trained.index(task) for task in seen}
+        old = [task for task in seen if first[task] < self.now]
+        unseen = [task for row, task in self.scores if row == self.now and task not in first]
+        latest = {task: self.scores.get((self.now, task)) for task in seen}
+        drops = {task: self._change(task, range(first[task], self.now)) for task in old}
+        learned = {task: self.accuracy(first[task], task) for task in seen}
+        return {
+            "last_accuracy": {task: s and s.accuracy for task, s in latest.items()},
+            "within_task_accuracy": {task: s and s.within_task for task, s in latest.items()},
+            "across_task_discrimination": {t: s and s.discrimination for t, s in latest.items()},
+            "forgetting": {task: drop and -drop for task, drop in drops.items()},
+            "backward_transfer": {task: self._change(task, [first[task]]) for task in old},
+            "forward_transfer": {task: self.accuracy(self.now, task) for task in unseen},
+            "intransigence": {
+                task: None if reference is None or value is None else reference[task] - value
+                for task, value in learned.items()
+            },
+        }
+
+    def summary(self, reference: Sequence[float] | None = None) -> dict[str, float | None]:
+        """The present value of each metric, as a mean over tasks."""
+        means = {name: _mean(tasks.values()) for name, tasks in self.per_task(reference).items()}
+        means["average_accuracy"] = _mean(map(self.mean_accuracy, range(self.now + 1)))
+        means["sample_weighted_accuracy"] = None
+        if means["last_accuracy"] is not None:
+            latest = [self.scores[self.now, task] for task in self.seen(self.now)]
+            weights = [score.samples for score in latest]
+            means["sample_weighted_accuracy"] = fmean([s.accuracy for s in latest], weights)
+        return means
