@@ -1,0 +1,219 @@
+"""What every method shares: attaching to the user's model, and keeping Avalanche in step."""
+
+from collections.abc import Iterator
+from itertools import islice
+from os import PathLike
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from avalanche.core import SupervisedPlugin
+from avalanche.training.templates.base_sgd import PeriodicEval
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from avalanche_realistic.benchmarks.experiences import benchmark_of, classes_of
+from avalanche_realistic.messages import require_one_of
+from avalanche_realistic.models.backbone import input_spec
+from avalanche_realistic.models.cache import FeatureCache
+from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.heads import MASKED
+from avalanche_realistic.models.preprocess import Preprocess, Preprocessor, Transforms
+from avalanche_realistic.models.state import Stateful
+
+
+class MethodPlugin(SupervisedPlugin):
+    """The base of all methods.
+
+    On first use it puts the user's model inside a :class:`Classifier`, which becomes
+    ``strategy.model``. A method overrides :meth:`build` and, as it needs them, :meth:`begin`,
+    :meth:`penalty` and :meth:`finish`. Optimizer state starts anew with each experience.
+
+    :param preprocess: ``"raw"`` images lie in [0, 1], and are normalised and augmented here.
+        ``"prepared"`` ones are only resized. ``"auto"`` decides on the first training batch.
+        A function prepares each batch itself.
+    :param transforms: How raw images are treated. By default, as in the method's paper.
+    :param cache: A folder for frozen features, shared between runs. By default they stay in memory.
+    :ivar state: Declares what training keeps between experiences but prediction does not need.
+    """
+
+    model: Any = None
+    paper_transforms = Transforms()
+    masks_other_tasks = True  # whether the training loss sees only the current classes
+    storage_kinds = {"classes": "bookkeeping", "_eval_classes": "bookkeeping", "_memo": "cache"}
+
+    def __init__(
+        self,
+        *,
+        preprocess: Preprocess = "auto",
+        transforms: Transforms | None = None,
+        cache: str | PathLike | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(preprocess):
+            require_one_of("preprocess", preprocess, ("auto", "raw", "prepared"))
+        self.preprocess = preprocess
+        self.transforms = transforms or self.paper_transforms
+        self.cache = FeatureCache(cache)
+        self.state: Any = Stateful()
+        self.classes: list[int] = []
+        self._memo: Memo | None = None
+        self._workers = 0
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        """The method's model around the user's. Refuse here a backbone that cannot work."""
+        raise NotImplementedError
+
+    def begin(self, strategy: Any) -> None:
+        """Prepare for ``self.classes``. Parameters made here are trained."""
+        self.model.head.open(self.classes)
+
+    def takes_steps(self) -> bool:
+        """Whether the current experience is trained by gradient steps."""
+        return True
+
+    def penalty(self, strategy: Any) -> Tensor | None:
+        """A term to add to the loss of the current step."""
+        return None
+
+    def finish(self, strategy: Any) -> None:
+        """End the experience. The model is in evaluation mode."""
+
+    @property
+    def leaks(self) -> list[str]:
+        """The chosen options that let a prediction depend on more than its own image."""
+        return []
+
+    def attach(self, strategy: Any) -> None:
+        """Make ``strategy.model`` the method's model, unless it already is."""
+        if strategy.model is self.model:
+            return
+        name = type(self).__name__
+        if self.model is not None:
+            raise ValueError(f"This {name} belongs to another model. Make one for each strategy.")
+        if sum(isinstance(plugin, MethodPlugin) for plugin in strategy.plugins) > 1:
+            raise ValueError(f"{name} cannot share a strategy with a second method plugin.")
+        if isinstance(strategy.model, Classifier):
+            raise ValueError(f"{name} needs a plain backbone: pass this model's `.backbone`.")
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            raise RuntimeError(f"{name} runs in one process, but several were started.")
+        backbone = strategy.model
+        model = self.build(backbone)
+        model.prepare = Preprocessor(input_spec(backbone), self.transforms, self.preprocess)
+        is_wide = any(weight.dtype == torch.float64 for weight in backbone.parameters())
+        for module in (model, self.state):
+            module.to(strategy.device, torch.float64 if is_wide else None)
+        strategy.model = self.model = model.train(strategy.is_training)
+
+    def batches(self, strategy: Any, dataset: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """One pass over the current experience, in order, without the benchmark's augmentation."""
+        dataset = strategy.experience.dataset.eval() if dataset is None else dataset
+        loader = DataLoader(
+            dataset,
+            strategy.train_mb_size,
+            num_workers=self._workers,
+            collate_fn=dataset.collate_fn,
+            generator=torch.Generator(),
+        )
+        for images, labels, *_ in loader:
+            images = images.to(strategy.device)
+            self.model.prepare.observe(images)
+            yield images, labels.to(strategy.device)
+
+    def frozen_features(self, strategy: Any) -> Iterator[tuple[Tensor, Tensor]]:
+        """The features and labels of :meth:`batches`, cached, in chunks of about 1,000 rows."""
+        memo = Memo(self.cache)
+        rows = ((self.model.frozen_features(x, memo), y) for x, y in self.batches(strategy))
+        while chunk := list(islice(rows, max(1, 1024 // strategy.train_mb_size))):
+            yield torch.cat([x for x, _ in chunk]), torch.cat([y for _, y in chunk])
+
+    # Avalanche's hooks
+
+    def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.attach(strategy)
+        self._workers = kwargs.get("num_workers", 0)
+
+    def after_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.classes = classes_of(strategy.experience)
+        if not self.classes or self.classes[0] < 0:
+            raise ValueError(f"An experience needs class ids from 0 up, but has {self.classes}.")
+        self.begin(strategy)
+        self.model.train()
+        sync_optimizer(strategy)
+        self._memo = Memo(self.cache)
+
+    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.takes_steps():
+            strategy.stop_training()
+
+    def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.model.prepare.observe(strategy.mb_x)
+        self.model.memo = self._memo = self._memo or Memo(self.cache)
+
+    def after_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if self.masks_other_tasks:  # the labels of replayed samples stay in play
+            strategy.mb_output = _only(strategy.mb_output, self.classes, strategy.mb_y)
+
+    def before_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if (penalty := self.penalty(strategy)) is not None:
+            strategy.loss = strategy.loss + penalty
+
+    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._memo = None
+        self.model.eval()
+        self.finish(strategy)
+        self.model.zero_grad()
+        strategy.optimizer.state.clear()
+        if type(self).finish is not MethodPlugin.finish:  # the last epoch's scores are outdated
+            for plugin in strategy.plugins:
+                if isinstance(plugin, PeriodicEval):
+                    plugin.do_final = plugin.eval_every > -1
+
+    def after_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.model.eval()
+
+    def before_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.attach(strategy)
+        self._memo = Memo(self.cache)
+
+    def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._eval_classes = classes_of(strategy.experience)
+
+    def before_eval_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self.model.memo = self._memo
+
+    def after_eval_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        # The criterion needs a column for every label, learned or not.
+        short = self._eval_classes[-1] + 1 - strategy.mb_output.shape[1]
+        strategy.mb_output = F.pad(strategy.mb_output, (0, max(short, 0)), value=MASKED)
+        if getattr(benchmark_of(strategy.experience), "task_aware", False):
+            strategy.mb_output = _only(strategy.mb_output, self._eval_classes)
+
+    def after_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._memo = None
+
+
+def _only(logits: Tensor, classes: list[int], labels: Tensor | None = None) -> Tensor:
+    """Mask every class but these."""
+    hidden = torch.ones(logits.shape[1], dtype=torch.bool)
+    hidden[classes] = False
+    hidden = hidden.to(logits.device, non_blocking=True)
+    return logits.masked_fill(hidden if labels is None else hidden.index_fill(0, labels, 0), MASKED)
+
+
+def sync_optimizer(strategy: Any) -> None:
+    """Drop replaced parameters, and put new ones in the group with the highest learning rate.
+
+    Avalanche would guess a group from the parameter's name, and fail.
+    """
+    named = dict(strategy.model.named_parameters())
+    gone = set((strategy.optimized_param_id or {}).values()) - set(named.values())
+    groups = strategy.optimizer.param_groups
+    for group in groups:
+        group["params"][:] = [p for p in group["params"] if p not in gone]
+    present = {p for group in groups for p in group["params"]}
+    fastest = max(groups, key=lambda group: group["lr"])
+    fastest["params"] += [p for p in named.values() if p not in present]
+    for group in groups:
+        group.pop("param_names", None)  # they would no longer line up
+    strategy.optimized_param_id = named

@@ -1,0 +1,39 @@
+"""The lower bound: plain training on each experience."""
+
+from typing import Any
+
+from torch import nn
+
+from avalanche_realistic.models.backbone import feature_width, own_head
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.heads import LinearHead
+from avalanche_realistic.plugins.base import MethodPlugin
+
+
+class FinetunePlugin(MethodPlugin):
+    """Trains the backbone and a growing linear head, with nothing against forgetting.
+
+    Avalanche's own plugins, such as ``ReplayPlugin``, can be listed after it.
+
+    :param freeze_backbone: Train the head alone.
+    :param masked: Take the loss over the current experience's classes only, and leave the other
+        classes' rows as they are.
+
+    >>> linear_probe = FinetunePlugin(freeze_backbone=True, masked=True)
+    """
+
+    def __init__(self, *, freeze_backbone: bool = False, masked: bool = False, **shared: Any):
+        super().__init__(**shared)
+        self.freeze_backbone, self.masks_other_tasks = freeze_backbone, masked
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        if (unused := own_head(backbone)) is not None:
+            unused.requires_grad_(False)
+        weights = list(backbone.parameters())
+        if weights and not (self.freeze_backbone or any(w.requires_grad for w in weights)):
+            raise ValueError(
+                f"{type(self).__name__} found no trainable weight in the backbone; another method "
+                "may have frozen it. Call model.requires_grad_(True), or pass freeze_backbone=True."
+            )
+        head = LinearHead(feature_width(backbone), train_old=not self.masks_other_tasks)
+        return Classifier(backbone, head, frozen=self.freeze_backbone)
