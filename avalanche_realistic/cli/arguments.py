@@ -1,0 +1,77 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from docstring_parser import parse as parse_docstring
+from jsonargparse import get_loader
+
+from avalanche_realistic import __version__
+from avalanche_realistic.experiments.settings import Settings
+from avalanche_realistic.messages import unknown
+
+_NESTED = ("benchmark", "options", "optimizer", "schedule")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    """One flag for each field. Values stay as typed; the settings' own types convert them."""
+    helps = {p.arg_name: p.description for p in parse_docstring(Settings.__doc__ or "").params}
+    for field in fields(Settings):
+        flag, text = "--" + field.name.replace("_", "-"), helps[field.name]
+        if field.name in _NESTED:
+            parser.add_argument(f"{flag}.KEY", metavar="VALUE", help=text)
+        elif field.type is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        elif field.name == "data":
+            parser.add_argument(flag, nargs="+", metavar="SOURCE", help=text)
+        elif field.name != "published":
+            literal = field.name in ("setting", "evaluate")
+            choices = field.type.__args__ if literal else None  # type: ignore[union-attr]
+            parser.add_argument(flag, choices=choices, help=text)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    parser = argparse.ArgumentParser(
+        "avalanche-realistic", description="Continual learning under realistic constraints."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="compare a few methods on embedded data")
+    demo.add_argument("--out", default="runs/demo", help="The folder for the results.")
+    demo.add_argument("--device", help="By default CUDA, else MPS, else the CPU.")
+
+    run = commands.add_parser(
+        "run",
+        help="train and evaluate one method",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    run.add_argument("recipe", nargs="?", help="A name from `list`, or a YAML file of settings.")
+    _add_settings(run)
+
+    listing = commands.add_parser("list", help="show the methods, recipes and sources")
+    listing.add_argument("method", nargs="?", help="Show this method's options instead.")
+    return parser, run
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """The command, and the values that were given for it."""
+    parser, run = _parsers()
+    flags = dict.fromkeys(word.split("=")[0] for word in arguments if word.startswith("--"))
+    for flag in flags:
+        if flag[2:].partition(".")[0] in _NESTED and flag not in run._option_string_actions:
+            run.add_argument(flag, type=get_loader("yaml"), help=argparse.SUPPRESS)
+    parsed, rest = parser.parse_known_args(arguments)
+    if rest and parsed.command == "run":
+        parser.error(str(unknown("argument", rest[0], run._option_string_actions)))
+    values: dict[str, Any] = {}
+    for key, value in vars(parser.parse_args(arguments)).items():
+        *path, last = key.split(".")
+        place = values
+        for step in path:
+            place = place.setdefault(step, {})
+        place[last] = value
+    return values.pop("command"), values

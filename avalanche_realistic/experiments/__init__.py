@@ -1,0 +1,1 @@
+"""Recipes, runs and their results. Nothing here asks which method it runs."""

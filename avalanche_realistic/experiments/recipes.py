@@ -1,0 +1,117 @@
+"""Methods and recipes as YAML, and how they combine with a user's settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import get_loader as get_yaml_loader
+
+from avalanche_realistic.experiments.settings import ONLINE_BATCH_SIZE, Settings
+from avalanche_realistic.messages import require_one_of, unknown
+
+_HERE = Path(__file__).parent
+_LARGEST_RECIPE = 100_000  # bytes
+
+
+@dataclass(frozen=True)
+class Method:
+    """A registered method.
+
+    :param plugin: The name of its class in :mod:`avalanche_realistic.plugins`.
+    :param defaults: The settings of its paper.
+    :param online: What changes in an online run.
+    """
+
+    plugin: str
+    summary: str
+    defaults: dict[str, Any]
+    online: dict[str, Any]
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _LARGEST_RECIPE:
+        raise ValueError(f"{path} is over {_LARGEST_RECIPE:,} bytes, too large for a recipe.")
+    try:
+        content = get_yaml_loader("yaml")(path.read_text(encoding="utf-8-sig"))
+    except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} is not YAML in UTF-8: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold lines of the form `key: value`.")
+    return content
+
+
+@cache
+def methods() -> dict[str, Method]:
+    entries = read_yaml(_HERE / "methods.yaml")
+    return {name: Method(**{"defaults": {}, "online": {}, **e}) for name, e in entries.items()}
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_HERE / "recipes").glob("*.yaml"))}
+
+
+def read_recipe(name_or_path: str) -> dict[str, Any]:
+    path = shipped_recipes().get(name_or_path, Path(name_or_path).expanduser())
+    if not path.is_file():
+        raise unknown("recipe or file", name_or_path, shipped_recipes())
+    return {str(key).replace("-", "_"): value for key, value in read_yaml(path).items()}
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings merge key by key, except that another optimizer starts from nothing."""
+    merged = dict(base)
+    for key, value in changes.items():
+        old = base.get(key)
+        nested = isinstance(old, dict) and isinstance(value, dict)
+        if nested and value.get("name", old.get("name")) == old.get("name"):  # type: ignore[union-attr]
+            value = merge(old, value)  # type: ignore[arg-type]
+        merged[key] = value
+    return merged
+
+
+def parse_arguments(kind: Any, values: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """Check and convert plain values by the signature of a class or function."""
+    parser = ArgumentParser(exit_on_error=False)
+    if isinstance(kind, type):
+        added = parser.add_class_arguments(kind, instantiate=False)
+    else:
+        added = parser.add_function_arguments(kind, skip={"sources"})
+    known = dict.fromkeys(name.split(".")[0] for name in added)
+    for key in values:
+        require_one_of(what, key, known)
+    try:
+        parsed = parser.instantiate(parser.parse_object(dict(values)))
+    except (ArgumentError, TypeError) as error:
+        raise ValueError(f"Bad {what}: {error}") from error
+    return {key: parsed[key] for key in known}
+
+
+def resolve(recipe: str | None = None, **given: Any) -> Settings:
+    """Settings from, in rising order: the method's defaults, a recipe, ``online``, ``given``."""
+    layers = [read_recipe(recipe) if recipe else {}, given]
+    for layer in layers:
+        for key in layer:
+            require_one_of("setting", key, (field.name for field in fields(Settings)))
+    asked = merge(*layers)
+    if not asked.get("method"):
+        raise ValueError("A run needs --method or a recipe. `list` shows both.")
+    require_one_of("method", asked["method"], list(methods()))
+    method = methods()[asked["method"]]
+    if asked.get("online"):
+        single_pass = {"epochs": 1, "batch_size": ONLINE_BATCH_SIZE, **method.online}
+        layers.insert(0 if layers[0].get("online") else 1, single_pass)
+
+    values = vars(Settings())
+    for layer in (method.defaults, *layers):
+        values = merge(values, layer)
+    if isinstance(values["data"], str):
+        values["data"] = [values["data"]]
+    if isinstance(values["per_class"], str):
+        values["per_class"] = values["per_class"].split(",")
+    settings = Settings(**parse_arguments(Settings, values, "setting"))
+    settings.check()
+    return settings
