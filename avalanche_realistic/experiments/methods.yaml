@@ -23,3 +23,42 @@ ranpac:
     schedule: {shape: cosine}
   online:
     options: {online: true, tuning: none}
+l2p:
+  plugin: L2PPlugin
+  summary: Each image picks prompts from a shared pool
+  defaults:
+    backbone: vit_base_patch16_224.augreg_in21k_ft_in1k
+    epochs: 5
+    batch_size: 16
+    optimizer: {name: Adam, lr: 0.001875}
+dualprompt:
+  plugin: DualPromptPlugin
+  summary: Shared prefixes, and an expert prefix for each task
+  defaults: &prefix_tuning
+    backbone: vit_base_patch16_224.augreg_in21k_ft_in1k
+    epochs: 20
+    batch_size: 128
+    optimizer: {name: Adam, lr: 0.001}
+    schedule: {shape: quarter_cosine}
+coda_prompt:
+  plugin: CodaPromptPlugin
+  summary: Prefixes as attention-weighted sums of components
+  defaults: *prefix_tuning
+inflora:
+  plugin: InfLoRAPlugin
+  summary: Low-rank updates outside old tasks' input directions
+  defaults:
+    epochs: 20
+    batch_size: 128
+    optimizer: {name: Adam, lr: 5.0e-4}
+    schedule: {shape: quarter_cosine}
+  online:
+    options: {online: true}
+sd_lora:
+  plugin: SDLoRAPlugin
+  summary: Fixed low-rank directions with relearned magnitudes
+  defaults:
+    backbone: vit_base_patch16_224.augreg2_in21k_ft_in1k
+    epochs: 20
+    batch_size: 128
+    optimizer: {name: SGD, lr: 0.008, momentum: 0.9}

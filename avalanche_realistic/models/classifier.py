@@ -20,10 +20,13 @@ class Memo:
 
     A plugin lends it to the model for each call of that pass. Any other call starts from
     nothing, so no value can outlive the weights that it came from.
+
+    :ivar last: What the latest call leaves for the plugin's loss, such as its features.
     """
 
     def __init__(self, cache: FeatureCache | None = None) -> None:
         self.cache = cache
+        self.last: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
 
     def once(self, name: str, compute: Callable[[], T]) -> T:
@@ -76,15 +79,18 @@ class Classifier(Stateful):
         """The modules that :meth:`encode` depends on."""
         return [self.backbone]
 
-    @torch.no_grad()
     def frozen_features(self, images: Tensor, memo: Memo) -> Tensor:
         """:meth:`encode` of the unaugmented images, from the cache if the memo has one."""
+        return self.cached_features(self.prepare.own(images), memo)
+
+    @torch.no_grad()
+    def cached_features(self, images: Tensor, memo: Memo) -> Tensor:
+        """The same, for images that have been through the user's own function already."""
 
         def compute(batch: Tensor) -> Tensor:
             parts = (self.prepare.standard(part, augment=False) for part in in_parts(batch))
             return torch.cat([self.encode(part) for part in parts])
 
-        images = self.prepare.own(images)
         if memo.cache is None:
             return compute(images)
         recipe = self.prepare.spec, self.prepare.transforms.for_testing(), self.prepare.raw
@@ -92,6 +98,7 @@ class Classifier(Stateful):
         return memo.cache.fetch(weights, images, compute)
 
 
-def in_parts(images: Tensor) -> tuple[Tensor, ...]:
-    """A batch in the pieces that its device runs fastest when no gradient is needed."""
-    return images.split(_CPU_BATCH) if images.is_cpu else (images,)
+def in_parts(batch: Tensor, device: torch.device | None = None) -> tuple[Tensor, ...]:
+    """A batch in the pieces that a device, by default its own, runs fastest."""
+    on_cpu = (device or batch.device).type == "cpu"
+    return batch.tensor_split(max(1, round(len(batch) / _CPU_BATCH))) if on_cpu else (batch,)

@@ -4,7 +4,7 @@ The model is never changed: additions are passed in for each call. The last bloc
 the tokens that are read out, which is exact and saves about 7% of a pass.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +21,12 @@ class BlockEdit:
     """What a method adds to one block.
 
     :param prefix: Batch x 2p x width: p extra keys, then p extra values.
-    :param qkv: Replaces the projection to queries, keys and values.
+    :param qkv: Gives the queries, keys and values in place of the block's own projection.
     :param beside_mlp: Reads the residual stream after attention; its result is added.
     """
 
     prefix: Tensor | None = None
-    qkv: Callable[[Tensor], Tensor] | None = None
+    qkv: Callable[[Tensor], Sequence[Tensor]] | None = None
     beside_mlp: Callable[[Tensor], Tensor] | None = None
 
 
@@ -63,7 +63,7 @@ def _attend(attn: Any, x: Tensor, edit: BlockEdit, rows: int | None) -> Tensor:
     def heads(tokens: Tensor) -> Tensor:
         return tokens.unflatten(2, (attn.num_heads, -1)).transpose(1, 2)
 
-    q, k, v = map(heads, (edit.qkv or attn.qkv)(x).chunk(3, dim=2))
+    q, k, v = map(heads, edit.qkv(x) if edit.qkv else attn.qkv(x).chunk(3, dim=2))
     q, k = attn.q_norm(q[:, :, :rows]), attn.k_norm(k)
     if edit.prefix is not None and edit.prefix.shape[1]:
         keys, values = map(heads, edit.prefix.to(k.dtype).chunk(2, dim=1))

@@ -40,7 +40,7 @@ class MethodPlugin(SupervisedPlugin):
     model: Any = None
     paper_transforms = Transforms()
     masks_other_tasks = True  # whether the training loss sees only the current classes
-    storage_kinds = {"classes": "bookkeeping", "_eval_classes": "bookkeeping", "_memo": "cache"}
+    storage_kinds = {"classes": "bookkeeping", "_eval_classes": "bookkeeping", "cache": "cache"}
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class MethodPlugin(SupervisedPlugin):
         self.cache = FeatureCache(cache)
         self.state: Any = Stateful()
         self.classes: list[int] = []
-        self._memo: Memo | None = None
+        self.memo = Memo(self.cache)
         self._workers = 0
 
     def build(self, backbone: nn.Module) -> Classifier:
@@ -140,7 +140,7 @@ class MethodPlugin(SupervisedPlugin):
         self.begin(strategy)
         self.model.train()
         sync_optimizer(strategy)
-        self._memo = Memo(self.cache)
+        self.memo = Memo(self.cache)
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         if not self.takes_steps():
@@ -148,7 +148,7 @@ class MethodPlugin(SupervisedPlugin):
 
     def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.model.prepare.observe(strategy.mb_x)
-        self.model.memo = self._memo = self._memo or Memo(self.cache)
+        self.model.memo = self.memo
 
     def after_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         if self.masks_other_tasks:  # the labels of replayed samples stay in play
@@ -159,10 +159,11 @@ class MethodPlugin(SupervisedPlugin):
             strategy.loss = strategy.loss + penalty
 
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._memo = None
+        self.memo = Memo(self.cache)
         self.model.eval()
         self.finish(strategy)
         self.model.zero_grad()
+        sync_optimizer(strategy)
         strategy.optimizer.state.clear()
         if type(self).finish is not MethodPlugin.finish:  # the last epoch's scores are outdated
             for plugin in strategy.plugins:
@@ -174,13 +175,13 @@ class MethodPlugin(SupervisedPlugin):
 
     def before_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.attach(strategy)
-        self._memo = Memo(self.cache)
+        self.memo = Memo(self.cache)
 
     def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self._eval_classes = classes_of(strategy.experience)
 
     def before_eval_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self.model.memo = self._memo
+        self.model.memo = self.memo
 
     def after_eval_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         # The criterion needs a column for every label, learned or not.
@@ -190,7 +191,7 @@ class MethodPlugin(SupervisedPlugin):
             strategy.mb_output = _only(strategy.mb_output, self._eval_classes)
 
     def after_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._memo = None
+        self.memo = Memo(self.cache)
 
 
 def _only(logits: Tensor, classes: list[int], labels: Tensor | None = None) -> Tensor:
