@@ -1,13 +1,19 @@
 """Tiny real models and easy data, shared by the tests."""
 
+from copy import deepcopy
+from functools import cache
+
 import numpy as np
+import open_clip
 import timm
 import torch
 from avalanche.benchmarks import class_incremental_benchmark, nc_benchmark
 from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
+from torch import nn
 from torch.utils.data import TensorDataset
+from torchvision.transforms.functional import normalize
 
 from avalanche_realistic.benchmarks import Source, make_benchmark
 from avalanche_realistic.benchmarks.images import ArrayImages
@@ -76,6 +82,52 @@ def tiny_vit(width=32, depth=3, seed=0, **options):
             block.attn.qkv.weight.normal_(std=width**-0.5)
             block.attn.proj.weight.normal_(std=width**-0.5)
     return model
+
+
+def tiny_cnn(seed=0):
+    """With biases, padding, a stride, groups and batch norms."""
+    torch.manual_seed(seed)
+    return nn.Sequential(
+        *(nn.Conv2d(3, 12, 3, stride=2, padding=1), nn.BatchNorm2d(12), nn.ReLU(inplace=True)),
+        *(nn.Conv2d(12, 16, 2, groups=2), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten()),
+        *(nn.Linear(64, 48), nn.ReLU(inplace=True), nn.Linear(48, 32), nn.BatchNorm1d(32)),
+    )
+
+
+@cache
+def _pretrained_clip():
+    torch.manual_seed(0)
+    vision = {"image_size": 16, "patch_size": 8, "width": 32, "head_width": 16, "layers": 2}
+    model = open_clip.CLIP(24, vision, {"width": 16, "heads": 2, "layers": 2, "context_length": 20})
+    model.token_embedding.requires_grad_(False).weight.normal_()
+    model.logit_scale.requires_grad_(False).fill_(3.0)
+    pixels, labels = coloured(2, seed=5)
+    images = normalize(
+        as_floats(pixels), open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
+    )
+    prompts = [f"a {word}photo of a {n}." for word in ("", "good ", "bad ") for n in NAMES[:8]]
+    tokens, optimizer = open_clip.tokenize(prompts, 20), torch.optim.Adam(model.parameters(), 0.005)
+    for _ in range(40):
+        scores = 20 * model.encode_image(images, True) @ model.encode_text(tokens, True).T
+        optimizer.zero_grad()
+        targets = torch.from_numpy(labels).repeat_interleave(3)
+        nn.functional.cross_entropy(scores.view(-1, 8), targets).backward()
+        optimizer.step()
+    return model.requires_grad_(True)
+
+
+def tiny_clip():
+    """A real open_clip model that has learned the colours' names."""
+    model = deepcopy(_pretrained_clip())
+    torch.manual_seed(0)
+    return model
+
+
+def backbone_named(name, *_):
+    """A tiny stand-in for the model that a run would build or download."""
+    if name.startswith("ViT"):
+        return tiny_clip()
+    return tiny_vit() if name.startswith("vit") else tiny_cnn()
 
 
 def naive(model, *plugins, optimizer=None, lr=0.01, loggers=(), **options):

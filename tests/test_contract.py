@@ -10,10 +10,13 @@ import pytest
 import torch
 from avalanche.training import Naive
 from helpers import (
+    NAMES,
     TASKS,
     colour_benchmark,
     naive,
     probe_images,
+    tiny_clip,
+    tiny_cnn,
     tiny_vit,
     train_and_test,
     upstream_benchmark,
@@ -38,6 +41,10 @@ class Case(NamedTuple):
 CASES = {
     "finetune": Case(lr=0.005),
     "joint": Case(lr=0.005),
+    **dict.fromkeys(("gpm", "trgp", "api"), Case(tiny_cnn, {"threshold": 0.9}, lr=0.01)),
+    **dict.fromkeys(
+        ("zero_shot", "rapf", "moe_adapter"), Case(tiny_clip, {"class_names": NAMES[:8]})
+    ),
     "ranpac": Case(options={"projection_size": 100}),
 }
 every_method = pytest.mark.parametrize("method", list(methods()))
@@ -205,4 +212,4 @@ def test_the_online_form_reads_each_sample_once(method):
     strategy, _ = build(method, changes=methods()[method].online.get("options"), train_epochs=1)
     benchmark = colour_benchmark()
     train_and_test(strategy, benchmark)
-    assert all((task.reads == 1).all() for task in benchmark.task_images["train"])
+    assert benchmark.train_passes == 1

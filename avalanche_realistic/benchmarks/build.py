@@ -27,6 +27,7 @@ def make_benchmark(
     class_order: int | str | Sequence[int] | None = None,
     first_task: int | None = None,
     task_sizes: Sequence[int] | None = None,
+    permuted: bool = False,
     task_aware: bool = False,
     per_class: tuple[int, int] | None = None,
     n_classes: int | None = None,
@@ -49,6 +50,7 @@ def make_benchmark(
         NumPy's legacy permutation, so 1993 is the order of most papers.
     :param first_task: The classes in a larger first task, such as 50 for b50-10-6.
     :param task_sizes: The number of classes in each task.
+    :param permuted: Give every task all the classes, under a shuffle of the pixels of its own.
     :param task_aware: Label each sample with its task, and let methods use that at test time.
     :param per_class: Keep only the first so many (training, test) images of each class.
     :param n_classes: Keep only the first so many classes of each source.
@@ -89,11 +91,14 @@ def make_benchmark(
     tasks = assign_classes(
         origins,
         setting,
-        n_experiences=n_experiences,
+        n_experiences=1 if permuted else n_experiences,
         order=seed if class_order is None else class_order,
         first_task=first_task,
         task_sizes=task_sizes,
     )
+    if permuted:
+        require_at_least(1, n_experiences=n_experiences)
+        tasks = [sorted(tasks[0])] * (n_experiences or 10)
     exempt = tasks[0] if full_first_task else []
     drawn = [
         _draw(c, names[c.label], validation, None if c.label in exempt else shots, seed)
@@ -106,8 +111,13 @@ def make_benchmark(
     for c in chosen:
         c.images.check(c.indices)
     shape = (size, size) if size else _common_size(chosen)
+    random = np.random.RandomState(seed)
+    shuffles = [random.permutation(shape[0] * shape[1]) if permuted else None for _ in tasks]
     streams = {
-        name: [TaskImages([part[label] for label in task], shape) for task in tasks]
+        name: [
+            TaskImages([part[label] for label in task], shape, shuffle)
+            for task, shuffle in zip(tasks, shuffles, strict=True)
+        ]
         for name, part in parts.items()
     }
     return Benchmark(streams, tasks, names, class_sources, task_aware)

@@ -1,6 +1,7 @@
 """The sources that are known by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,14 @@ def _absent(name: str, root: Path) -> FileNotFoundError:
     )
 
 
+@contextmanager
+def _downloading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        raise OSError(f"The download of {name} failed, and nothing was kept: {error}") from error
+
+
 def _open_torchvision(kind: Any, root: Path, download: bool) -> list[Any]:
     if kind is datasets.SVHN:
         return [kind(root, split=part, download=download) for part in ("train", "test")]
@@ -59,7 +68,7 @@ def _torchvision(kind: Any, name: str, root: Path, download: bool) -> Source:
     except RuntimeError as error:
         if not download:
             raise _absent(name, root) from error
-        with staging(root) as scratch:
+        with _downloading(name), staging(root) as scratch:
             parts = _open_torchvision(kind, scratch, download=True)
     if kind is datasets.SVHN:
         train, test = (Split(ArrayImages(p.data.transpose(0, 2, 3, 1)), p.labels) for p in parts)
@@ -74,7 +83,8 @@ def _archived(read: Callable[[str, Path], Source], name: str, root: Path, downlo
     if not (root / archive.folder).is_dir():
         if not download:
             raise _absent(name, root)
-        archive.fetch(root)
+        with _downloading(name):
+            archive.fetch(root)
     return read(name, root / archive.folder)
 
 

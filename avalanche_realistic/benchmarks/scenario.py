@@ -28,8 +28,13 @@ class ClassImages(NamedTuple):
 class TaskImages(Dataset[tuple[Tensor, int]]):
     """One task's samples, as float images of three channels in [0, 1]. Counts every read."""
 
-    def __init__(self, classes: Sequence[ClassImages], size: tuple[int, int]) -> None:
-        self.size = size
+    def __init__(
+        self,
+        classes: Sequence[ClassImages],
+        size: tuple[int, int],
+        permutation: np.ndarray | None = None,
+    ) -> None:
+        self.size, self.permutation = size, permutation
         self.targets = [c.label for c in classes for _ in c.indices]
         self._indices = [index for c in classes for index in c.indices]
         self._images = {c.label: c.images for c in classes}
@@ -42,6 +47,8 @@ class TaskImages(Dataset[tuple[Tensor, int]]):
         label = self.targets[index]
         self.reads.numpy()[index] += 1
         pixels = fit(self._images[label].read(self._indices[index]), self.size)
+        if self.permutation is not None:
+            pixels = pixels.reshape(-1, pixels.shape[2])[self.permutation].reshape(pixels.shape)
         image = np.empty((3, *self.size), dtype=np.float32)
         np.divide(pixels.transpose(2, 0, 1), np.float32(255), out=image)
         return torch.from_numpy(image), label
@@ -84,7 +91,7 @@ class Benchmark(ClassificationScenario):
         self.class_sources = class_sources
         self.task_aware = task_aware
         # Upstream strategies read these four from nc_benchmark's scenarios.
-        self.classes_order = self.classes_order_original_ids = list(chain(*task_classes))
+        self.classes_order = self.classes_order_original_ids = _union(task_classes)
         self.n_classes = len(class_names)
         self.n_classes_per_exp = [len(classes) for classes in task_classes]
         labels = [task if task_aware else 0 for task in range(len(task_classes))]
@@ -99,10 +106,8 @@ class Benchmark(ClassificationScenario):
         self, current_experience: int, stream: str = "train"
     ) -> tuple[list[int], list[int], list[int], list[int]]:
         """Current, previous, seen and future classes, without a scan of every label."""
-        start = sum(self.n_classes_per_exp[:current_experience])
-        stop = start + self.n_classes_per_exp[current_experience]
-        order = self.classes_order
-        return order[start:stop], order[:start], order[:stop], order[stop:]
+        tasks, now = self.task_classes, current_experience
+        return list(tasks[now]), *map(_union, (tasks[:now], tasks[: now + 1], tasks[now + 1 :]))  # type: ignore[return-value]
 
     def digest(self) -> str:
         """A hash of the samples and names, to tell whether two benchmarks are the same."""
@@ -113,6 +118,10 @@ class Benchmark(ClassificationScenario):
     def train_passes(self) -> int:
         """The most reads of any training sample so far."""
         return max(int(task.reads.max()) for task in self.task_images["train"])
+
+
+def _union(tasks: Sequence[Sequence[int]]) -> list[int]:
+    return list(dict.fromkeys(chain(*tasks)))
 
 
 def _with_attributes(images: TaskImages, task: int) -> TaskAwareSupervisedClassificationDataset:

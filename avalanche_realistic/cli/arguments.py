@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from docstring_parser import parse as parse_docstring
 from jsonargparse import get_loader
@@ -27,8 +27,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         elif field.name == "data":
             parser.add_argument(flag, nargs="+", metavar="SOURCE", help=text)
         elif field.name != "published":
-            literal = field.name in ("setting", "evaluate")
-            choices = field.type.__args__ if literal else None  # type: ignore[union-attr]
+            choices = get_args(field.type) if get_origin(field.type) is Literal else None
             parser.add_argument(flag, choices=choices, help=text)
 
 

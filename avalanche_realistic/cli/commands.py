@@ -14,6 +14,7 @@ from avalanche_realistic.experiments.folder import folder_of
 _SOURCES = (
     "cifar10 cifar100 mnist fashion_mnist svhn notmnist tiny_imagenet imagenet_r cub200 digits"
 )
+_NETS = "mlp alexnet5 cifar_resnet32 cifar_resnet32_signed cifar_resnet18 cifar_resnet18_slim"
 
 
 def _show(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = False) -> None:
@@ -71,7 +72,7 @@ def list_command(method: str | None) -> None:
     published = {name: recipes.read_recipe(name)["published"] for name in recipes.shipped_recipes()}
     rows = ((n, f"{100 * p['last_accuracy']:.2f}", p["source"]) for n, p in published.items())
     _show(("Recipe", "Published last %", "Source"), rows)
-    print(f"Sources: {_SOURCES}")
+    print(f"Sources: {_SOURCES}\nBackbones: any timm model, or {_NETS}")
 
 
 COMMANDS: dict[str, Callable[..., None]] = {

@@ -1,6 +1,7 @@
 """Logging to Weights & Biases."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,8 @@ class WandBLogger(BaseLogger):
     ) -> None:
         super().__init__()
         options = {"reinit": "create_new", **options}
+        if "dir" in options:  # W&B's service may have started in another working directory
+            options["dir"] = Path(options["dir"]).resolve()
         self.run = wandb.init(project=project, config=dict(config or {}), **options)
         self.run.define_metric("experience")
         self.run.define_metric("*", step_metric="experience")

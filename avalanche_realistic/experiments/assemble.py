@@ -74,6 +74,8 @@ def make_tasks(settings: Settings) -> Benchmark:
         raise ValueError(f"{doubled.pop()} is a setting of the run, not a benchmark option.")
     options = parse_arguments(make_benchmark, settings.benchmark, "benchmark option")
     benchmark = make_benchmark(settings.data, **options | direct)
+    if settings.evaluate_on not in benchmark.streams:
+        raise ValueError("To evaluate on valid, hold images out: --benchmark.validation 0.2.")
     if settings.workers:  # so that the workers' reads are counted
         for task in benchmark.task_images["train"]:
             task.reads.share_memory_()
@@ -93,10 +95,18 @@ def _optimizer(settings: Settings, model: nn.Module) -> torch.optim.Optimizer:
         raise ValueError(f"Bad optimizer {settings.optimizer}: {error}") from error
 
 
+def _schedule(settings: Settings) -> Any:
+    kind: Any = plugins.SchedulePlugin
+    values = dict(settings.schedule)
+    if values.get("shape") == "patience":
+        kind = plugins.PatiencePlugin
+        del values["shape"]
+    return kind(**parse_arguments(kind, values, "schedule option"))
+
+
 def make_strategy(
     settings: Settings, backbone: nn.Module, own: Sequence[Any], evaluator: EvaluationPlugin
 ) -> Naive:
-    schedule = parse_arguments(plugins.SchedulePlugin, settings.schedule, "schedule option")
     return Naive(
         model=backbone,
         optimizer=_optimizer(settings, backbone),
@@ -104,6 +114,6 @@ def make_strategy(
         train_epochs=settings.epochs,
         eval_mb_size=settings.eval_batch_size,
         device=choose_device(settings.device),
-        plugins=[*own, plugins.SchedulePlugin(**schedule)],
+        plugins=[*own, _schedule(settings)],
         evaluator=evaluator,
     )

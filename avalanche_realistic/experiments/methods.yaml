@@ -62,3 +62,50 @@ sd_lora:
     epochs: 20
     batch_size: 128
     optimizer: {name: SGD, lr: 0.008, momentum: 0.9}
+gpm:
+  plugin: GPMPlugin
+  summary: Projects gradients away from old tasks' inputs
+  defaults: &projection
+    backbone: alexnet5
+    epochs: 200
+    batch_size: 64
+    optimizer: {name: SGD, lr: 0.01}
+    schedule: {shape: patience}
+  online:
+    options: {online: true}
+trgp:
+  plugin: TRGPPlugin
+  summary: GPM, with learned scalings inside related tasks' spaces
+  defaults: *projection
+  online:
+    options: {online: true}
+api:
+  plugin: APIPlugin
+  summary: GPM, with layers that grow when they lose plasticity
+  defaults: *projection
+  online:
+    options: {online: true}
+zero_shot:
+  plugin: ZeroShotPlugin
+  summary: Plain CLIP, by the classes' names
+  defaults:
+    backbone: ViT-B-16-quickgelu.openai
+moe_adapter:
+  plugin: MoEAdapterPlugin
+  summary: Mixtures of adapters in both of CLIP's towers
+  defaults:
+    backbone: ViT-B-16-quickgelu.openai
+    batch_size: 128
+    optimizer: {name: AdamW, lr: 0.001, weight_decay: 0.0}
+    schedule: {shape: warmup_cosine, warmup: 30}
+  online:
+    options: {online: true}
+rapf:
+  plugin: RAPFPlugin
+  summary: An adapter on CLIP features, with replay from class Gaussians
+  defaults:
+    backbone: ViT-B-16-quickgelu.openai
+    epochs: 15
+    batch_size: 100
+    optimizer: {name: Adam, lr: 0.001}
+    schedule: {shape: steps, milestones: [4, 10]}

@@ -62,13 +62,15 @@ def read_recipe(name_or_path: str) -> dict[str, Any]:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested settings merge key by key, except that another optimizer starts from nothing."""
+    """Nested settings merge key by key, but another optimizer or schedule starts from nothing."""
     merged = dict(base)
     for key, value in changes.items():
         old = base.get(key)
-        nested = isinstance(old, dict) and isinstance(value, dict)
-        if nested and value.get("name", old.get("name")) == old.get("name"):  # type: ignore[union-attr]
-            value = merge(old, value)  # type: ignore[arg-type]
+        if isinstance(old, dict) and isinstance(value, dict):
+            same = all(
+                value.get(kind, old.get(kind)) == old.get(kind) for kind in ("name", "shape")
+            )
+            value = merge(old, value) if same else value
         merged[key] = value
     return merged
 

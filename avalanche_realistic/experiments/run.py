@@ -108,7 +108,7 @@ def _train(
         metrics.load_state_dict(so_far["metrics"])
     started -= so_far["seconds"]
 
-    split = "valid" if "valid" in benchmark.streams else "test"
+    split = settings.evaluate_on
     count, done = len(benchmark.train_stream), len(so_far["memory"])
     bars = Bars(settings.method, count, done, console)
     with bars.progress:
@@ -138,7 +138,6 @@ def _train(
         **matrix.summary(metrics.reference),
         "accuracy_matrix": matrix.rows(),
         "accuracy_after_task": [matrix.mean_accuracy(task) for task in range(count)],
-        "evaluated_on": split,
         "memory": so_far["memory"][-1] | {"checkpoint_bytes": checkpoint.stat().st_size},
         "memory_after_task": [report["by_kind"] for report in so_far["memory"]],
         "train_passes": so_far["train_passes"],

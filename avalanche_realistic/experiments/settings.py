@@ -16,7 +16,7 @@ class Settings:
     :param data: Sources: names from `list`, .npz files, or folders with train/ and test/.
     :param setting: How classes are grouped into tasks.
     :param experiences: The number of tasks.
-    :param backbone: A timm model, with its weights' tag.
+    :param backbone: A timm model with its weights' tag, or a small network from `list`.
     :param pretrained: Whether to load the backbone's weights.
     :param image_size: The side of the backbone's input, in pixels.
     :param epochs: Passes over each task.
@@ -28,8 +28,9 @@ class Settings:
     :param benchmark: More arguments of make_benchmark, such as --benchmark.first_task 50.
     :param options: The plugin's arguments, such as --options.ridge 1e4. See `list METHOD`.
     :param optimizer: The name of a torch optimizer and its arguments, such as --optimizer.lr 0.01.
-    :param schedule: The arguments of SchedulePlugin, such as --schedule.shape cosine.
+    :param schedule: SchedulePlugin's arguments, or PatiencePlugin's with --schedule.shape patience.
     :param evaluate: After each task, or only after the final one.
+    :param evaluate_on: The test images, or the validation images, to choose settings on.
     :param reference: The folder of a `joint` run on the same tasks, to report intransigence.
     :param published: A recipe's published scores and their source.
     :param eval_batch_size: Images in an evaluation step.
@@ -60,6 +61,7 @@ class Settings:
     optimizer: dict[str, Any] = field(default_factory=lambda: {"name": "Adam", "lr": 1e-3})
     schedule: dict[str, Any] = field(default_factory=lambda: {"shape": "constant"})
     evaluate: Literal["each", "final"] = "each"
+    evaluate_on: Literal["test", "valid"] = "test"
     reference: str | None = None
     published: dict[str, Any] = field(default_factory=dict)
     eval_batch_size: int = 64

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from avalanche_realistic.models import vit
 
+ADAPTER_SCALE = 0.1
+
 
 class Adapter(nn.Module):
     """AdaptFormer's bottleneck (Chen et al., arXiv:2205.13535). It starts as the zero function."""
@@ -20,7 +22,7 @@ class Adapter(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        return 0.1 * self.up(self.dropout(self.down(x).relu()))
+        return ADAPTER_SCALE * self.up(self.dropout(self.down(x).relu()))
 
 
 class AdapterTuning(nn.Module):

@@ -1,30 +1,31 @@
 """Reading any backbone: the input that it wants, and the features that it gives."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import timm
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from avalanche_realistic.models import vit
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """What a backbone expects. ``None`` stands for "anything" or "no normalisation"."""
-
-    size: tuple[int, int] | None = None
-    channels: int | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
+from avalanche_realistic.models import clip, vit
+from avalanche_realistic.models.input_spec import InputSpec
+from avalanche_realistic.models.nets import NETS
 
 
 def create_backbone(name: str, image_size: int | None = None, pretrained: bool = True) -> nn.Module:
-    """A timm model by name, without its classifier."""
+    """One of our small networks, a timm model without its classifier, or an open_clip one."""
+    if name in NETS:
+        net: Any = NETS[name]()
+        if image_size and net.input_spec.size not in (None, (image_size, image_size)):
+            raise ValueError(f"{name} takes images of {net.input_spec.size} only.")
+        if image_size:
+            net.input_spec = replace(net.input_spec, size=(image_size, image_size))
+        return net
     if not name.startswith(("hf-hub:", "local-dir:")) and not timm.is_model(name):
+        if (found := clip.create(name, image_size, pretrained)) is not None:
+            return found
         near = timm.list_models(f"{name.split('.')[0][:8]}*")[:5]
-        raise ValueError(f"timm has no model {name!r}. Similar names: {near}.")
+        raise ValueError(f"Neither timm nor open_clip has a model {name!r}. Similar: {near}.")
     fixed = image_size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
     options = {"img_size": image_size} if fixed else {}
     model = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
@@ -40,6 +41,10 @@ def weights_name(backbone: nn.Module) -> str | None:
 
 
 def input_spec(backbone: Any) -> InputSpec:
+    if hasattr(backbone, "input_spec"):
+        return backbone.input_spec
+    if clip.is_clip(backbone):
+        return clip.input_spec(backbone)
     config = getattr(backbone, "pretrained_cfg", {})
     size = getattr(getattr(backbone, "patch_embed", None), "img_size", None)
     size = size or config.get("input_size", ())[1:] or None
@@ -56,13 +61,22 @@ def own_head(backbone: Any) -> nn.Module | None:
     """The classifier that a model came with, which methods leave unused."""
     if hasattr(backbone, "forward_head"):
         return backbone.get_classifier()
+    if clip.is_clip(backbone):
+        return None
     *_, last = backbone.modules()
     return last if isinstance(last, nn.Linear) else None
+
+
+def freeze_own_head(backbone: Any) -> None:
+    if (unused := own_head(backbone)) is not None:
+        unused.requires_grad_(False)
 
 
 def feature_width(backbone: Any) -> int:
     if hasattr(backbone, "forward_head"):
         return backbone.head_hidden_size
+    if clip.is_clip(backbone):
+        return backbone.embed_dim
     if isinstance(head := own_head(backbone), nn.Linear):
         return head.in_features
     if hasattr(backbone, "num_features"):
@@ -80,6 +94,8 @@ def extract(backbone: Any, images: Tensor) -> Tensor:
     """One row of features for each image: what the model's own classifier would read."""
     if vit.is_plain(backbone):
         return vit.class_token(backbone, images)
+    if clip.is_clip(backbone):
+        return clip.encode_images(backbone, images)
     if hasattr(backbone, "forward_head"):
         return backbone.forward_head(backbone.forward_features(images), pre_logits=True)
     if (head := own_head(backbone)) is None:

@@ -1,6 +1,7 @@
 """The module that a method makes of the user's backbone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
 import torch
@@ -21,11 +22,12 @@ class Memo:
     A plugin lends it to the model for each call of that pass. Any other call starts from
     nothing, so no value can outlive the weights that it came from.
 
+    :ivar task: In a task-aware pass, the images' task, by its place in the order of training.
     :ivar last: What the latest call leaves for the plugin's loss, such as its features.
     """
 
-    def __init__(self, cache: FeatureCache | None = None) -> None:
-        self.cache = cache
+    def __init__(self, cache: FeatureCache | None = None, task: int | None = None) -> None:
+        self.cache, self.task = cache, task
         self.last: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
 
@@ -57,6 +59,16 @@ class Classifier(Stateful):
         if self.frozen:
             self.backbone.eval()
         return self
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode, for the length of a block."""
+        training = self.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(training)
 
     def forward(self, images: Tensor) -> Tensor:
         memo, self.memo = self.memo or Memo(), None

@@ -18,6 +18,14 @@ def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:
     return logits.index_copy(1, ids, scores)
 
 
+def only_classes(logits: Tensor, classes: Sequence[int], labels: Tensor | None = None) -> Tensor:
+    """Mask every class but ``classes`` and those among ``labels``."""
+    hidden = torch.ones(logits.shape[1], dtype=torch.bool)
+    hidden[list(classes)] = False
+    hidden = hidden.to(logits.device, non_blocking=True)
+    return logits.masked_fill(hidden if labels is None else hidden.index_fill(0, labels, 0), MASKED)
+
+
 class Head(Stateful):
     """A head's classes, in the order of its rows."""
 
@@ -56,9 +64,9 @@ class LinearHead(Head):
 
     def open(self, classes: Sequence[int]) -> None:
         """Start an experience: add the new classes, and let these classes' rows learn."""
-        old, bound = self.table(), self.bound or self.width**-0.5
+        old, bound = self.table(), self.width**-0.5 if self.bound is None else self.bound
         new = torch.empty(self.add_classes(classes), old.shape[1]).uniform_(-bound, bound)
-        if self.bound:
+        if self.bound is not None:
             new[:, self.width :] = 0
         rows = torch.cat([old, new.to(old)])
         learning = set(self.classes if self.train_old else classes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from avalanche_realistic.messages import require_one_of
-from avalanche_realistic.models.backbone import InputSpec
+from avalanche_realistic.models.input_spec import InputSpec
 from avalanche_realistic.models.state import Stateful
 from avalanche_realistic.ops import images as ops
 

@@ -54,7 +54,8 @@ class Stateful(nn.Module):
         for name in self.storage_kinds:
             held, saved = getattr(self, name), state_dict.get(prefix + name)
             if isinstance(held, Tensor) and saved is not None and held.shape != saved.shape:
-                resized = held.new_empty(saved.shape)
+                dtype = saved.dtype if held.dtype == torch.uint8 else held.dtype  # see Exemplars
+                resized = held.new_empty(saved.shape, dtype=dtype)
                 if isinstance(held, nn.Parameter):
                     resized = nn.Parameter(resized, held.requires_grad)
                 setattr(self, name, resized)
@@ -62,9 +63,12 @@ class Stateful(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         # Avalanche calls .to() before every experience; only a real move outdates the cache.
-        before = [id(buffer) for buffer in self.buffers()]
+        def places() -> set[Any]:
+            return {(t.device, t.dtype) for t in (*self.parameters(), *self.buffers())}
+
+        before = places() if self.derived else None
         super()._apply(fn, recurse)
-        if before != [id(buffer) for buffer in self.buffers()]:
+        if before and before != places():
             self.derived.clear()
         return self
 

@@ -1,32 +1,46 @@
 """Methods, as plugins for Avalanche's ``Naive``."""
 
 from avalanche_realistic.models.preprocess import Transforms
+from avalanche_realistic.plugins.api import APIPlugin
 from avalanche_realistic.plugins.base import MethodPlugin
 from avalanche_realistic.plugins.checkpoint import load_state, save_state
 from avalanche_realistic.plugins.coda_prompt import CodaPromptPlugin
 from avalanche_realistic.plugins.dualprompt import DualPromptPlugin
 from avalanche_realistic.plugins.finetune import FinetunePlugin
+from avalanche_realistic.plugins.gpm import GPMPlugin
 from avalanche_realistic.plugins.inflora import InfLoRAPlugin
 from avalanche_realistic.plugins.joint import JointPlugin
 from avalanche_realistic.plugins.l2p import L2PPlugin
+from avalanche_realistic.plugins.moe_adapter import MoEAdapterPlugin
 from avalanche_realistic.plugins.ncm import NCMPlugin
+from avalanche_realistic.plugins.patience import PatiencePlugin
 from avalanche_realistic.plugins.ranpac import RanPACPlugin
+from avalanche_realistic.plugins.rapf import RAPFPlugin
 from avalanche_realistic.plugins.schedule import SchedulePlugin
 from avalanche_realistic.plugins.sd_lora import SDLoRAPlugin
+from avalanche_realistic.plugins.trgp import TRGPPlugin
+from avalanche_realistic.plugins.zero_shot import ZeroShotPlugin
 
 __all__ = [
+    "APIPlugin",
     "CodaPromptPlugin",
     "DualPromptPlugin",
     "FinetunePlugin",
+    "GPMPlugin",
     "InfLoRAPlugin",
     "JointPlugin",
     "L2PPlugin",
     "MethodPlugin",
+    "MoEAdapterPlugin",
     "NCMPlugin",
+    "PatiencePlugin",
+    "RAPFPlugin",
     "RanPACPlugin",
     "SDLoRAPlugin",
     "SchedulePlugin",
+    "TRGPPlugin",
     "Transforms",
+    "ZeroShotPlugin",
     "load_state",
     "save_state",
 ]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from avalanche.core import SupervisedPlugin
+from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -17,7 +18,8 @@ from avalanche_realistic.messages import require_one_of
 from avalanche_realistic.models.backbone import input_spec
 from avalanche_realistic.models.cache import FeatureCache
 from avalanche_realistic.models.classifier import Classifier, Memo
-from avalanche_realistic.models.heads import MASKED
+from avalanche_realistic.models.heads import MASKED, only_classes
+from avalanche_realistic.models.norms import batch_norms
 from avalanche_realistic.models.preprocess import Preprocess, Preprocessor, Transforms
 from avalanche_realistic.models.state import Stateful
 
@@ -33,6 +35,7 @@ class MethodPlugin(SupervisedPlugin):
         ``"prepared"`` ones are only resized. ``"auto"`` decides on the first training batch.
         A function prepares each batch itself.
     :param transforms: How raw images are treated. By default, as in the method's paper.
+    :param task_aware: Tell the method each test image's task. Our benchmarks say so themselves.
     :param cache: A folder for frozen features, shared between runs. By default they stay in memory.
     :ivar state: Declares what training keeps between experiences but prediction does not need.
     """
@@ -47,6 +50,7 @@ class MethodPlugin(SupervisedPlugin):
         *,
         preprocess: Preprocess = "auto",
         transforms: Transforms | None = None,
+        task_aware: bool = False,
         cache: str | PathLike | None = None,
     ) -> None:
         super().__init__()
@@ -55,10 +59,13 @@ class MethodPlugin(SupervisedPlugin):
         self.preprocess = preprocess
         self.transforms = transforms or self.paper_transforms
         self.cache = FeatureCache(cache)
+        self.task_aware = task_aware
         self.state: Any = Stateful()
+        self.state.note(trained=[])  # the experiences so far, by their places in the stream
         self.classes: list[int] = []
         self.memo = Memo(self.cache)
         self._workers = 0
+        self._resting: list[nn.Module] = []
 
     def build(self, backbone: nn.Module) -> Classifier:
         """The method's model around the user's. Refuse here a backbone that cannot work."""
@@ -127,6 +134,27 @@ class MethodPlugin(SupervisedPlugin):
         while chunk := list(islice(rows, max(1, 1024 // strategy.train_mb_size))):
             yield torch.cat([x for x, _ in chunk]), torch.cat([y for _, y in chunk])
 
+    def log(self, strategy: Any, name: str, value: float) -> None:
+        """Send a figure about the current experience to the strategy's loggers."""
+        step = len(self.state.trained)
+        strategy.evaluator.publish_metric_value(MetricValue(self, name, value, step))
+
+    def sync_optimizer(self, strategy: Any) -> None:
+        """Drop replaced parameters, and put new ones in the group with the highest learning rate.
+
+        Avalanche would guess a group from the parameter's name, and fail.
+        """
+        named = dict(self.model.named_parameters())
+        gone = set((strategy.optimized_param_id or {}).values()) - set(named.values())
+        groups = strategy.optimizer.param_groups
+        for group in groups:
+            group["params"][:] = [p for p in group["params"] if p not in gone]
+            group.pop("param_names", None)  # they would no longer line up
+        present = {p for group in groups for p in group["params"]}
+        fastest = max(groups, key=lambda group: group["lr"])
+        fastest["params"] += [p for p in named.values() if p not in present]
+        strategy.optimized_param_id = named
+
     # Avalanche's hooks
 
     def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
@@ -137,9 +165,10 @@ class MethodPlugin(SupervisedPlugin):
         self.classes = classes_of(strategy.experience)
         if not self.classes or self.classes[0] < 0:
             raise ValueError(f"An experience needs class ids from 0 up, but has {self.classes}.")
+        self.state.trained.append(strategy.experience.logging().current_experience)
         self.begin(strategy)
         self.model.train()
-        sync_optimizer(strategy)
+        self.sync_optimizer(strategy)
         self.memo = Memo(self.cache)
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
@@ -149,10 +178,14 @@ class MethodPlugin(SupervisedPlugin):
     def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.model.prepare.observe(strategy.mb_x)
         self.model.memo = self.memo
+        if len(strategy.mb_x) == 1:  # a single image may leave a batch norm with a single value
+            self._resting = [norm.eval() for norm in batch_norms(self.model) if norm.training]
 
     def after_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        while self._resting:
+            self._resting.pop().train()
         if self.masks_other_tasks:  # the labels of replayed samples stay in play
-            strategy.mb_output = _only(strategy.mb_output, self.classes, strategy.mb_y)
+            strategy.mb_output = only_classes(strategy.mb_output, self.classes, strategy.mb_y)
 
     def before_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         if (penalty := self.penalty(strategy)) is not None:
@@ -163,7 +196,7 @@ class MethodPlugin(SupervisedPlugin):
         self.model.eval()
         self.finish(strategy)
         self.model.zero_grad()
-        sync_optimizer(strategy)
+        self.sync_optimizer(strategy)
         strategy.optimizer.state.clear()
         if type(self).finish is not MethodPlugin.finish:  # the last epoch's scores are outdated
             for plugin in strategy.plugins:
@@ -179,6 +212,12 @@ class MethodPlugin(SupervisedPlugin):
 
     def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self._eval_classes = classes_of(strategy.experience)
+        self._aware = self.task_aware or getattr(
+            benchmark_of(strategy.experience), "task_aware", False
+        )
+        places = {task: place for place, task in enumerate(self.state.trained)}
+        task = strategy.experience.logging().current_experience
+        self.memo.task = places.get(task) if self._aware else None
 
     def before_eval_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.model.memo = self.memo
@@ -187,34 +226,17 @@ class MethodPlugin(SupervisedPlugin):
         # The criterion needs a column for every label, learned or not.
         short = self._eval_classes[-1] + 1 - strategy.mb_output.shape[1]
         strategy.mb_output = F.pad(strategy.mb_output, (0, max(short, 0)), value=MASKED)
-        if getattr(benchmark_of(strategy.experience), "task_aware", False):
-            strategy.mb_output = _only(strategy.mb_output, self._eval_classes)
+        if self._aware:
+            strategy.mb_output = only_classes(strategy.mb_output, self._eval_classes)
 
     def after_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.memo = Memo(self.cache)
 
 
-def _only(logits: Tensor, classes: list[int], labels: Tensor | None = None) -> Tensor:
-    """Mask every class but these."""
-    hidden = torch.ones(logits.shape[1], dtype=torch.bool)
-    hidden[classes] = False
-    hidden = hidden.to(logits.device, non_blocking=True)
-    return logits.masked_fill(hidden if labels is None else hidden.index_fill(0, labels, 0), MASKED)
-
-
-def sync_optimizer(strategy: Any) -> None:
-    """Drop replaced parameters, and put new ones in the group with the highest learning rate.
-
-    Avalanche would guess a group from the parameter's name, and fail.
-    """
-    named = dict(strategy.model.named_parameters())
-    gone = set((strategy.optimized_param_id or {}).values()) - set(named.values())
-    groups = strategy.optimizer.param_groups
-    for group in groups:
-        group["params"][:] = [p for p in group["params"] if p not in gone]
-    present = {p for group in groups for p in group["params"]}
-    fastest = max(groups, key=lambda group: group["lr"])
-    fastest["params"] += [p for p in named.values() if p not in present]
-    for group in groups:
-        group.pop("param_names", None)  # they would no longer line up
-    strategy.optimized_param_id = named
+def method_of(strategy: Any) -> MethodPlugin:
+    """The strategy's method plugin, attached."""
+    for plugin in strategy.plugins:
+        if isinstance(plugin, MethodPlugin):
+            plugin.attach(strategy)
+            return plugin
+    raise ValueError("The strategy has no method plugin of avalanche_realistic.")

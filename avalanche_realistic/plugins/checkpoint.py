@@ -13,17 +13,9 @@ from xxhash import xxh3_128
 
 from avalanche_realistic.files import replacing
 from avalanche_realistic.models.cache import raw_bytes
-from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.base import MethodPlugin, method_of
 
 FORMAT_VERSION = 1
-
-
-def _method(strategy: Any) -> MethodPlugin:
-    for plugin in strategy.plugins:
-        if isinstance(plugin, MethodPlugin):
-            plugin.attach(strategy)
-            return plugin
-    raise ValueError("The strategy has no method plugin of avalanche_realistic.")
 
 
 def _state(plugin: MethodPlugin) -> tuple[nn.Module, dict[str, Tensor], dict[str, Tensor]]:
@@ -47,7 +39,7 @@ def save_state(strategy: Any, path: str | PathLike[str], extra: Any = None) -> N
 
     :param extra: Plain values to store too. :func:`load_state` returns them.
     """
-    plugin = _method(strategy)
+    plugin = method_of(strategy)
     _, held, frozen = _state(plugin)
     tensors: dict[str, Tensor] = {}
     storages = set()
@@ -84,7 +76,7 @@ def load_state(strategy: Any, path: str | PathLike[str]) -> Any:
     if header["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} comes from a newer avalanche-realistic. Upgrade to open it.")
 
-    plugin = _method(strategy)
+    plugin = method_of(strategy)
     whole, held, frozen = _state(plugin)
     if header["method"] != type(plugin).__name__ or held.keys() != tensors.keys():
         raise ValueError(

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from avalanche_realistic.models.backbone import feature_width, own_head
+from avalanche_realistic.models.backbone import feature_width, freeze_own_head
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.plugins.base import MethodPlugin
@@ -27,8 +27,7 @@ class FinetunePlugin(MethodPlugin):
         self.freeze_backbone, self.masks_other_tasks = freeze_backbone, masked
 
     def build(self, backbone: nn.Module) -> Classifier:
-        if (unused := own_head(backbone)) is not None:
-            unused.requires_grad_(False)
+        freeze_own_head(backbone)
         weights = list(backbone.parameters())
         if weights and not (self.freeze_backbone or any(w.requires_grad for w in weights)):
             raise ValueError(

@@ -133,7 +133,6 @@ class InfLoRAPlugin(LowRankPlugin):
         require_low_rank_target(backbone, type(self).__name__)
         spaces = (Subspace(backbone.embed_dim, compact=True) for _ in backbone.blocks)
         self.state.declare("feature", subspaces=nn.ModuleList(spaces))
-        self.state.note(tasks=0)
         return InfLoRAClassifier(backbone)
 
     def _moments_of_task(self, strategy: Any) -> list[Tensor]:
@@ -167,8 +166,8 @@ class InfLoRAPlugin(LowRankPlugin):
     def finish(self, strategy: Any) -> None:
         self.model.close()
         moments = self.model.moments if self.online else self._moments_of_task(strategy)
-        threshold = rising_threshold(self.threshold, self.state.tasks, self.horizon)
+        task = len(self.state.trained) - 1
+        threshold = rising_threshold(self.threshold, task, self.horizon)
         for space, moment in zip(self.state.subspaces, moments or (), strict=False):
-            space.cover(moment, threshold, one_short=self.state.tasks == 0)
+            space.cover(moment, threshold, one_short=task == 0)
         self.model.moments = None
-        self.state.tasks += 1

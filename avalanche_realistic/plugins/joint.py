@@ -15,7 +15,8 @@ from avalanche_realistic.plugins.finetune import FinetunePlugin
 class JointPlugin(FinetunePlugin):
     """Trains anew, from the initial weights, on every experience so far.
 
-    It is no continual learner: all past images and a copy of the initial weights are charged.
+    The head starts at zero, as when a ViT is fine-tuned. It is no continual learner: all past
+    images and a copy of the initial weights are charged.
 
     :param only_last: Train once, at the stream's last experience. Earlier scores mean nothing.
 
@@ -28,7 +29,6 @@ class JointPlugin(FinetunePlugin):
             raise ValueError("JointPlugin trains on all classes at once, so it cannot be masked.")
         self.only_last = only_last
         self.datasets: dict[int, Any] = {}
-        self.state.note(tasks=[])
         self._waits = False
 
     def build(self, backbone: nn.Module) -> Classifier:
@@ -41,17 +41,16 @@ class JointPlugin(FinetunePlugin):
         experience = strategy.experience.logging()
         stream, task = experience.origin_stream, experience.current_experience
         self.datasets[task] = experience.dataset
-        for earlier in set(self.state.tasks) - set(self.datasets):  # after a checkpoint was loaded
+        for earlier in set(self.state.trained) - set(self.datasets):  # after a checkpoint
             self.datasets[earlier] = stream.benchmark.streams[stream.name][earlier].dataset
-        self.state.tasks = sorted(self.datasets)
         self._waits = self.only_last and task != stream[len(stream) - 1].current_experience
 
         if hasattr(self.state, "initial"):
             self.model.backbone.load_state_dict(self.state.initial.state_dict())
         old = self.model.head
-        self.model.head = LinearHead(old.width, train_old=True).to(old.table.fixed)
+        self.model.head = LinearHead(old.width, train_old=True, bound=0.0).to(old.table.fixed)
         self.model.head.open(old.classes + self.classes)
-        datasets = [self.datasets[task] for task in self.state.tasks]
+        datasets = [self.datasets[task] for task in sorted(self.datasets)]
         strategy.adapted_dataset = concat_datasets(datasets).train()
 
     def takes_steps(self) -> bool:

@@ -105,5 +105,6 @@ class RanPACPlugin(MethodPlugin):
             generator = torch.Generator().manual_seed(self.state.seed)
             order = torch.randperm(len(labels), generator=generator)
             self.model.head.search(features[order], labels[order], RIDGES)
+            self.log(strategy, "ridge", self.model.head.strength)
             if self.online:
                 self.state.searched = features

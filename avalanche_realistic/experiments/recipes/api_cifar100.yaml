@@ -1,0 +1,9 @@
+method: api
+data: [cifar100]
+experiences: 20
+benchmark: {class_order: natural, task_aware: true, validation: 0.05}
+schedule: {shape: patience, validation: true}
+options: {horizon: 20, max_columns: [20184, 14400, 2500]}
+published:
+  last_accuracy: 0.814
+  source: Liang and Li, CVPR 2023, with --options.batch_statistics true

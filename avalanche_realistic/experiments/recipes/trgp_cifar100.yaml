@@ -1,0 +1,9 @@
+method: trgp
+data: [cifar100]
+experiences: 10
+benchmark: {class_order: natural, task_aware: true, validation: 0.05}
+schedule: {shape: patience, validation: true}
+options: {horizon: 10, max_columns: [20184, 14400, 2500]}
+published:
+  last_accuracy: 0.7446
+  source: Lin et al., ICLR 2022, arXiv:2202.02931, with --options.batch_statistics true

@@ -1,0 +1,12 @@
+method: trgp
+data: [mnist]
+experiences: 10
+benchmark: {permuted: true, task_aware: true, validation: 0.1}
+backbone: mlp
+epochs: 5
+batch_size: 10
+schedule: {shape: constant}
+options: {threshold: [0.95, 0.99, 0.99], samples: 300}
+published:
+  last_accuracy: 0.9634
+  source: Lin et al., ICLR 2022, arXiv:2202.02931

@@ -1,0 +1,76 @@
+"""Batch-norm statistics, kept for each task."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from avalanche_realistic.models.state import Stateful
+
+
+def batch_norms(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+
+
+@contextmanager
+def overriding(attributes: dict[str, Any], **values: Any) -> Iterator[None]:
+    """Set entries of a dictionary for the length of a block."""
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
+
+
+def pooled(statistics: Tensor) -> Tensor:
+    """The mean and variance of an equal mixture of tasks, from tasks x 2 x channels."""
+    means, variances = statistics.unbind(1)
+    return torch.stack([means.mean(0), variances.mean(0) + means.var(0, correction=0)])
+
+
+class TaskStatistics(Stateful):
+    """The mean and variance of every batch-norm channel, for each task.
+
+    Running averages would drift to the last task, and a test batch's own would leak its task.
+    """
+
+    table: Tensor  # tasks x (mean, variance) x channels
+
+    def __init__(self, backbone: nn.Module) -> None:
+        super().__init__()
+        self.layers = batch_norms(backbone)
+        self.sizes = [layer.num_features for layer in self.layers]
+        self.declare("feature", table=torch.zeros(0, 2, sum(self.sizes)))
+
+    def open(self) -> None:
+        start = self.table.new_tensor([0, 1])[:, None].expand(1, 2, self.table.shape[2])
+        self.table = torch.cat([self.table, self.table[-1:] if len(self.table) else start])
+
+    @contextmanager
+    def _lent(self, rows: Tensor, from_batch: bool, momentum: float) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer, own in zip(self.layers, rows.split(self.sizes, dim=1), strict=True):
+                # `.data` keeps autograd from seeing one layer's update as a change to another's.
+                buffers = {"running_mean": own[0].data, "running_var": own[1].data}
+                stack.enter_context(overriding(layer._buffers, **buffers, num_batches_tracked=None))
+                flags = {"training": from_batch, "momentum": momentum, "track_running_stats": True}
+                stack.enter_context(overriding(vars(layer), **flags))
+            yield
+
+    def stored(self, task: int | None) -> Any:
+        """Normalise with one task's statistics, or with those of all tasks pooled."""
+        if not len(self.table) or not self.layers:
+            return ExitStack()
+        return self._lent(pooled(self.table) if task is None else self.table[task], False, 0.0)
+
+    def of_batch(self, momentum: float) -> Any:
+        """Normalise with the batch's statistics, and move the newest task's by ``momentum``."""
+        if not len(self.table) or not self.layers:
+            return ExitStack()
+        return self._lent(self.table[-1] if momentum else self.table[-1].clone(), True, momentum)

@@ -1,0 +1,167 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from helpers import backbone_named, save_npz
+from PIL import Image
+
+from avalanche_realistic.benchmarks.catalog import CATALOG
+from avalanche_realistic.cli import main
+from avalanche_realistic.experiments import assemble, demo, recipes
+from avalanche_realistic.experiments import run as runner
+from avalanche_realistic.models.nets import NETS
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """The start of a command line on tiny data, with tiny models in place of downloads."""
+    monkeypatch.setattr(runner, "create_backbone", backbone_named)
+    data = str(save_npz(tmp_path / "colours.npz", train=5))
+    return ["run", "--data", data, "--experiences", "4", "--device", "cpu"]
+
+
+def result(folder):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def test_a_run_writes_all_that_is_needed_to_repeat_it(command, capsys):
+    options = "--method ranpac --online --per-class 4,2 --options.projection_size 64 --out a"
+    assert main([*command, *options.split(), "--options.ridge", "1e-1"]) == 0
+    found = result("a")
+    assert (found["format_version"], found["train_passes"], found["leaks"]) == (1, 1, [])
+    assert found["last_accuracy"] == found["average_accuracy"] == 1
+    assert found["accuracy_matrix"][1] == [1, 1, None, None]
+    assert found["memory"]["total_bytes"] == sum(found["memory"]["by_kind"].values()) > 0
+    assert found["settings"]["options"]["ridge"] == 0.1 and found["settings"]["batch_size"] == 10
+    assert sorted(found["class_order"]) == list(range(8)) and "torch" in found["versions"]
+    assert "100.00" in capsys.readouterr().out and Image.open("a/result.png").width > 500
+    Path("again.yaml").write_text(json.dumps(found["settings"]))
+    assert main(["run", "again.yaml", "--out", "b"]) == 0
+    assert result("b")["memory"]["items"] == found["memory"]["items"]
+
+
+@pytest.mark.parametrize("method", list(recipes.methods()))
+def test_a_stopped_run_resumes_to_the_same_state(command, monkeypatch, method):
+    def save_then_stop(strategy, path, extra):
+        save(strategy, path, extra)
+        if len(extra["memory"]) == 2:
+            raise KeyboardInterrupt
+
+    small = ["--options.projection_size", "50"] if method == "ranpac" else []
+    command, save = [*command, "--method", method, "--online", *small], runner.save_state
+    assert main([*command, "--out", "whole"]) == 0
+    monkeypatch.setattr(runner, "save_state", save_then_stop)
+    assert main([*command, "--out", "cut"]) == 130
+    assert main([*command, "--out", "cut"]) == 0
+    for key in ("accuracy_matrix", "memory_after_task", "within_task_accuracy"):
+        assert result("cut")[key] == result("whole")[key]
+
+
+def test_a_folder_is_never_overwritten_by_another_run(command, capsys):
+    command = [*command, "--method", "ncm", "--out", "a"]
+    assert main(command) == 0
+    before = Path("a/result.json").read_bytes()
+    assert main([*command, "--eval-batch-size", "3"]) == 0
+    assert main([*command, "--seed", "1"]) == 2
+    assert "seed: 0 -> 1" in capsys.readouterr().err
+    with FileLock("a/.lock"):
+        assert main(command) == 2
+    assert "Another run is working" in capsys.readouterr().err
+    save_npz("colours.npz", train=6)
+    assert main(command) == 2
+    assert "data content" in capsys.readouterr().err
+    assert Path("a/result.json").read_bytes() == before
+
+
+def test_offline_runs_count_their_passes_also_in_workers(command):
+    assert main([*command, *"--method finetune --epochs 3 --workers 1 --out a".split()]) == 0
+    assert result("a")["train_passes"] == 3
+
+
+def test_a_joint_run_is_the_reference_for_intransigence(command):
+    assert (
+        main(
+            [*command, *"--method joint --options.only_last true --evaluate final --out j".split()]
+        )
+        == 0
+    )
+    assert main([*command, *"--method ncm --reference j --out n".split()]) == 0
+    assert result("j")["average_accuracy"] is None
+    assert result("n")["intransigence"] == pytest.approx(result("j")["last_accuracy"] - 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "needs --method"),
+        ("--method ranpak", "Did you mean 'ranpac'"),
+        ("--method ranpac --options.rigde 1", "Did you mean 'ridge'"),
+        ("--method ranpac --options.ridge soft", "ridge"),
+        ("--method ranpac --options.transforms.flop true", "flop"),
+        ("--method ncm --epochs two", "epochs"),
+        ("--method ncm --epochs 0", "epochs must be at least 1"),
+        ("--method ncm --per-class 5", "per_class"),
+        ("--method ncm --online --epochs 2", "1 epoch"),
+        ("--method ncm --device abacus", "abacus"),
+        ("--method ncm --optimizer.name Adamm", "Did you mean 'Adam"),
+        ("--method ncm --benchmark.shot 1", "Did you mean 'shots'"),
+        ("--method ncm --evaluate-on valid", "benchmark.validation"),
+        ("--method ncm --memory-budget 0.0001", "model.head.sums"),
+    ],
+)
+def test_bad_input_gets_a_message(command, capsys, arguments, message):
+    assert main([*command, *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_recipes_as_people_save_them(tmp_path):
+    lines = [
+        "\ufeffmethod: ranpac",
+        "data: données.npz",
+        "per-class: 6,2",
+        "optimizer:",
+        " lr: 1e-3",
+    ]
+    text = "\r\n".join(lines)
+    (tmp_path / "r.yaml").write_bytes(text.encode())
+    settings = recipes.resolve("r.yaml")
+    assert (settings.data, settings.per_class) == (["données.npz"], (6, 2))
+    assert settings.optimizer == {"name": "SGD", "lr": 0.001, "momentum": 0.9, "weight_decay": 5e-4}
+    (tmp_path / "r.yaml").write_text("method: ncm\nepocs: 2")
+    with pytest.raises(ValueError, match="Did you mean 'epochs'"):
+        recipes.resolve("r.yaml")
+
+
+@pytest.mark.parametrize("name", list(recipes.shipped_recipes()))
+@pytest.mark.parametrize("online", [False, True])
+def test_every_shipped_recipe_resolves_and_builds(name, online):
+    settings = recipes.resolve(name, **{"online": True} if online else {})
+    assert assemble.make_plugin(settings)[0].leaks == []
+    assert set(settings.data) <= set(CATALOG) and settings.published["source"]
+    assert settings.backbone in NETS or any(mark in settings.backbone for mark in ".:")
+    assert not online or (settings.epochs, settings.batch_size) == (1, 10)
+
+
+def test_list_names_everything(capsys):
+    assert main(["list"]) == main(["list", "ranpac"]) == 0
+    words = capsys.readouterr().out.split()
+    assert {*recipes.methods(), *recipes.shipped_recipes(), *CATALOG, *NETS, "ridge"} <= set(words)
+
+
+def test_the_demo_compares_methods(command, capsys):
+    assert main(["demo", "--out", "d", "--device", "cpu"]) == 0
+    assert all(result(f"d/{method}")["train_passes"] == 1 for method in demo.METHODS)
+    assert "ranpac" in capsys.readouterr().out and Path("d/demo.png").exists()
+
+
+def test_help_and_list_load_no_tensor_library():
+    code = (
+        "import sys; from avalanche_realistic.cli import main; main(['list'])\n"
+        "try: main(['run', '--help'])\n"
+        "finally: assert not {'torch', 'avalanche', 'numpy'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0 and "--memory-budget" in done.stdout, done.stderr
