@@ -161,10 +161,9 @@ def save_npz(path, train=11, test=4, classes=8, **changes):
     return path
 
 
-def start(plugin, model, benchmark, task=0, strategy=None, **options):
-    """Take a strategy up to just before the first step of a task."""
-    strategy = strategy or naive(model, plugin, **options)
-    strategy.is_training, strategy.experience = True, benchmark.train_stream[task]
+def start(strategy, experience):
+    """Take a strategy up to just before the first step of an experience."""
+    strategy.is_training, strategy.experience = True, experience
     strategy._before_training()
     strategy._before_training_exp()
     return strategy

@@ -50,7 +50,7 @@ def test_a_stopped_run_resumes_to_the_same_state(command, monkeypatch, method):
         if len(extra["memory"]) == 2:
             raise KeyboardInterrupt
 
-    small = ["--options.projection_size", "50"] if method == "ranpac" else []
+    small = ["--options.projection_size", "8"] if method in ("ranpac", "ocm") else []
     command, save = [*command, "--method", method, "--online", *small], runner.save_state
     assert main([*command, "--out", "whole"]) == 0
     monkeypatch.setattr(runner, "save_state", save_then_stop)

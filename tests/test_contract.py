@@ -26,7 +26,7 @@ from torch.testing import assert_close
 from avalanche_realistic.evaluation import MemoryBudgetPlugin, measure_memory
 from avalanche_realistic.experiments.assemble import plugin_class
 from avalanche_realistic.experiments.recipes import methods
-from avalanche_realistic.plugins import load_state, save_state
+from avalanche_realistic.plugins import Transforms, load_state, save_state
 
 
 class Case(NamedTuple):
@@ -45,6 +45,10 @@ CASES = {
     **dict.fromkeys(
         ("zero_shot", "rapf", "moe_adapter"), Case(tiny_clip, {"class_names": NAMES[:8]})
     ),
+    **dict.fromkeys(("task_models", "er_ace", "er_aml"), Case(tiny_cnn, lr=0.01)),
+    **dict.fromkeys(("lwf", "ewc"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.01)),
+    **dict.fromkeys(("icarl", "bic", "wa", "lucir"), Case(tiny_cnn, {"memory_size": 32}, lr=0.01)),
+    "ocm": Case(tiny_cnn, {"replay_size": 8, "projection_size": 8}, lr=0.01, epochs=10),
     "ranpac": Case(options={"projection_size": 100}),
 }
 every_method = pytest.mark.parametrize("method", list(methods()))

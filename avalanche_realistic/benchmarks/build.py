@@ -1,15 +1,17 @@
 """From sources to a benchmark."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from typing import Any
 
 import numpy as np
+import torch
 
 from avalanche_realistic.benchmarks.assignment import SETTINGS, assign_classes
 from avalanche_realistic.benchmarks.loading import load_source
 from avalanche_realistic.benchmarks.names import distinct_names
 from avalanche_realistic.benchmarks.scenario import Benchmark, ClassImages, TaskImages
+from avalanche_realistic.benchmarks.similarity import mean_feature, regroup
 from avalanche_realistic.benchmarks.source import Source, Split
 from avalanche_realistic.messages import require_at_least, require_one_of
 
@@ -27,6 +29,9 @@ def make_benchmark(
     class_order: int | str | Sequence[int] | None = None,
     first_task: int | None = None,
     task_sizes: Sequence[int] | None = None,
+    assignment: str | None = None,
+    groups: Sequence[str | int] | None = None,
+    class_features: Callable | None = None,
     permuted: bool = False,
     task_aware: bool = False,
     per_class: tuple[int, int] | None = None,
@@ -50,6 +55,10 @@ def make_benchmark(
         NumPy's legacy permutation, so 1993 is the order of most papers.
     :param first_task: The classes in a larger first task, such as 50 for b50-10-6.
     :param task_sizes: The number of classes in each task.
+    :param assignment: Put similar classes ``"together"`` in one task, or spread them ``"apart"``.
+    :param groups: For that, each class id's group. By default, classes are similar if their
+        training images' mean features are near.
+    :param class_features: Maps a batch of images to those features. By default, the pixels.
     :param permuted: Give every task all the classes, under a shuffle of the pixels of its own.
     :param task_aware: Label each sample with its task, and let methods use that at test time.
     :param per_class: Keep only the first so many (training, test) images of each class.
@@ -88,6 +97,9 @@ def make_benchmark(
     class_sources = [source_names[origin] for origin in origins]
     names = distinct_names(names, class_sources)
 
+    for c in (*train, *test):
+        c.images.check(c.indices)
+    shape = (size, size) if size else _common_size([*train, *test])
     tasks = assign_classes(
         origins,
         setting,
@@ -97,8 +109,18 @@ def make_benchmark(
         task_sizes=task_sizes,
     )
     if permuted:
+        if assignment or first_task or task_sizes:
+            raise ValueError(
+                "Permuted tasks all hold every class, so they cannot be sized or assigned."
+            )
         require_at_least(1, n_experiences=n_experiences)
         tasks = [sorted(tasks[0])] * (n_experiences or 10)
+    if assignment is not None:
+        if setting != "category_randomized" and len(loaded) > 1:
+            raise ValueError("An assignment mixes sources, so it needs category_randomized.")
+        each = (TaskImages([c], shape) for c in train)
+        likeness = groups or torch.stack([mean_feature(images, class_features) for images in each])
+        tasks = regroup(tasks, assignment, likeness)
     exempt = tasks[0] if full_first_task else []
     drawn = [
         _draw(c, names[c.label], validation, None if c.label in exempt else shots, seed)
@@ -107,10 +129,6 @@ def make_benchmark(
     parts = {"train": [kept for kept, _ in drawn], "test": test}
     if validation:
         parts["valid"] = [held for _, held in drawn]
-    chosen = [c for part in parts.values() for c in part]
-    for c in chosen:
-        c.images.check(c.indices)
-    shape = (size, size) if size else _common_size(chosen)
     random = np.random.RandomState(seed)
     shuffles = [random.permutation(shape[0] * shape[1]) if permuted else None for _ in tasks]
     streams = {

@@ -80,6 +80,12 @@ class Holdings:
                 own = declared.get(attribute)
                 if own != "bookkeeping":
                     inner = f"{name}.{attribute}" if named else name
+                    if (
+                        kind == "model"
+                        and own is None
+                        and attribute in getattr(value, "_buffers", ())
+                    ):
+                        inner = f"{inner} buffers"
                     inherits = own is None or (kind == "model" and own != "cache")
                     pending.append((inner, item, kind if inherits else own, named and own is None))
 

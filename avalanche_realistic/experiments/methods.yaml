@@ -109,3 +109,85 @@ rapf:
     batch_size: 100
     optimizer: {name: Adam, lr: 0.001}
     schedule: {shape: steps, milestones: [4, 10]}
+lwf:
+  plugin: LwFPlugin
+  summary: Distils the last model's outputs on the new images
+  defaults:
+    backbone: cifar_resnet32
+    epochs: 100
+    batch_size: 128
+    optimizer: {name: SGD, lr: 0.1}
+    schedule: {shape: steps, milestones: [30, 60, 90], gamma: 0.5}
+ewc:
+  plugin: EWCPlugin
+  summary: Pulls important weights towards their old values
+  defaults:
+    backbone: cifar_resnet32
+    epochs: 100
+    batch_size: 128
+    optimizer: &momentum {name: SGD, lr: 0.1, momentum: 0.9, weight_decay: 5.0e-4}
+    schedule: {shape: steps, milestones: [60]}
+  online: &single_pass
+    options: {online: true}
+    optimizer: {lr: 0.01}  # the paper's rate is for batches of 128
+icarl:
+  plugin: ICaRLPlugin
+  summary: Herded replay and distillation, classifying by nearest mean
+  defaults:
+    backbone: cifar_resnet32
+    epochs: 170
+    batch_size: 128
+    optimizer: *momentum
+    schedule: {shape: cosine}
+  online: *single_pass
+bic:
+  plugin: BiCPlugin
+  summary: Replay, with a fitted correction of new classes' logits
+  defaults: &long_steps
+    backbone: cifar_resnet32
+    epochs: 250
+    batch_size: 128
+    optimizer: {name: SGD, lr: 0.1, momentum: 0.9, weight_decay: 2.0e-4}
+    schedule: {shape: steps, milestones: [100, 150, 200]}
+  online: *single_pass
+wa:
+  plugin: WAPlugin
+  summary: Replay, with new classes' weights scaled to old ones'
+  defaults: *long_steps
+  online: *single_pass
+lucir:
+  plugin: LUCIRPlugin
+  summary: Replay, with a cosine head and feature distillation
+  defaults:
+    backbone: cifar_resnet32_signed
+    epochs: 160
+    batch_size: 128
+    optimizer: *momentum
+    schedule: {shape: steps, milestones: [80, 120]}
+  online: *single_pass
+er_ace:
+  plugin: ERACEPlugin
+  summary: Reservoir replay with an asymmetric cross-entropy
+  defaults: &asymmetric
+    backbone: cifar_resnet18_slim
+    batch_size: 10
+    optimizer: {name: SGD, lr: 0.1}
+er_aml:
+  plugin: ERAMLPlugin
+  summary: Reservoir replay with a contrastive loss on the stream
+  defaults: *asymmetric
+ocm:
+  plugin: OCMPlugin
+  summary: Reservoir replay with mutual information between 16 views
+  defaults:
+    backbone: cifar_resnet18
+    batch_size: 10
+    optimizer: {name: Adam, lr: 0.001, betas: [0.9, 0.99], weight_decay: 1.0e-4}
+task_models:
+  plugin: TaskModelsPlugin
+  summary: One discriminative model for each task
+  defaults:
+    optimizer: {name: Adam, lr: 1.0e-4}
+gaussian:
+  plugin: GaussianPlugin
+  summary: One Gaussian of frozen features for each class

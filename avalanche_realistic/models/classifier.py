@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from avalanche_realistic.models.backbone import extract
+from avalanche_realistic.models.backbone import extract, freeze_own_head
 from avalanche_realistic.models.cache import FeatureCache, fingerprint
 from avalanche_realistic.models.preprocess import Preprocessor
 from avalanche_realistic.models.state import Stateful
@@ -53,6 +53,14 @@ class Classifier(Stateful):
         self.memo: Memo | None = None
         if frozen:
             backbone.requires_grad_(False).zero_grad()
+            return
+        freeze_own_head(backbone)
+        weights = list(backbone.parameters())
+        if weights and not any(weight.requires_grad for weight in weights):
+            raise ValueError(
+                "This method trains the backbone, but found no trainable weight in it. Another "
+                "method may have frozen it: call model.requires_grad_(True)."
+            )
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -81,7 +89,10 @@ class Classifier(Stateful):
         """What the head reads."""
         if self.frozen and not (self.prepare.augments or images.requires_grad):
             return self.frozen_features(images, memo)
-        return self.encode(self.prepare(images))
+        view = self.prepare(images)
+        features = self.encode(view)
+        memo.last = {"view": view, "features": features}
+        return features
 
     def encode(self, prepared: Tensor) -> Tensor:
         """The backbone's features of prepared images."""

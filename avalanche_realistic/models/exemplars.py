@@ -1,5 +1,7 @@
 """Stored images: the one buffer behind every method that keeps any."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,15 @@ class Exemplars(Stateful):
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """Up to ``count`` samples, uniformly and without replacement."""
         return self.read(torch.randperm(len(self))[:count])
+
+    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return (self.read(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def trim(self, per_class: int) -> None:
+        """Keep the first so many of each class."""
+        ordered, order = self.labels.cpu().sort(stable=True)
+        places = torch.arange(len(self)) - torch.searchsorted(ordered, ordered)
+        self.keep(order[places < per_class])
 
     def keep(self, rows: Tensor) -> None:
         self.images, self.labels = self.images[rows], self.labels[rows]

@@ -1,6 +1,7 @@
 """Heads that grow with the classes, and give logits indexed by class id."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -75,23 +76,30 @@ class LinearHead(Head):
         self.classes = [self.classes[i] for i in fixed + live]
         self.table.regroup(rows[fixed], rows[live])
 
-    def forward(self, features: Tensor) -> Tensor:
+    def scores(self, features: Tensor) -> Tensor:
+        """One column for each row."""
         rows = self.table()
         bias = rows[:, self.width] if rows.shape[1] > self.width else None
-        return by_class_id(F.linear(features, rows[:, : self.width], bias), self.classes)
+        return F.linear(features, rows[:, : self.width], bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return by_class_id(self.scores(features), self.classes)
 
 
 class CosineHead(LinearHead):
-    """Cosines to one row for each class, times a learned scale that starts at 1."""
+    """Cosines to one row for each class, times a fixed scale, or a learned one that starts at 1."""
 
-    scale: nn.Parameter
+    scale: Any
 
-    def __init__(self, width: int) -> None:
-        super().__init__(width, bias=False)
-        self.declare("parameter", scale=nn.Parameter(torch.ones(())))
+    def __init__(self, width: int, train_old: bool = False, scale: float | None = None) -> None:
+        super().__init__(width, bias=False, train_old=train_old)
+        if scale is None:
+            self.declare("parameter", scale=nn.Parameter(torch.ones(())))
+        else:
+            self.scale = scale
 
-    def forward(self, features: Tensor) -> Tensor:
-        return by_class_id(self.scale * cosines(features, self.table()), self.classes)
+    def scores(self, features: Tensor) -> Tensor:
+        return self.scale * cosines(features, self.table())
 
 
 class MeanHead(Head):

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from avalanche_realistic.messages import require_one_of
+from avalanche_realistic.messages import require_at_least, require_one_of
 from avalanche_realistic.models.input_spec import InputSpec
 from avalanche_realistic.models.state import Stateful
 from avalanche_realistic.ops import images as ops
@@ -24,6 +24,7 @@ class Transforms:
     :param crop: Test images are resized to ``size / crop``, then centre-cropped.
     :param scale: The range of area of a random resized crop in training, or ``None``.
     :param crop_interpolation: For that random crop.
+    :param pad: Shift training images by up to so many pixels, filling with black.
     :param flip: Mirror half of the training images.
     :param mean: For each channel. By default the backbone's; see ``docs/methods.md``.
     :param std: For each channel, as ``mean``.
@@ -33,6 +34,7 @@ class Transforms:
     crop: float = 1.0
     scale: tuple[float, float] | None = None
     crop_interpolation: Interpolation = "bilinear"
+    pad: int = 0
     flip: bool = False
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -40,6 +42,7 @@ class Transforms:
     def __post_init__(self) -> None:
         for mode in (self.interpolation, self.crop_interpolation):
             require_one_of("interpolation", mode, ("bilinear", "bicubic"))
+        require_at_least(0, pad=self.pad)
         low, high = self.scale or (1, 1)
         if not (0 < self.crop <= 1 and 0 < low <= high <= 1):
             raise ValueError(f"crop and scale are shares above 0 and up to 1, but got {self}.")
@@ -72,7 +75,7 @@ class Preprocessor(Stateful):
     def augments(self) -> bool:
         """Whether a call would now draw random views."""
         t = self.transforms
-        return self.training and self.raw is not False and bool(t.scale or t.flip)
+        return self.training and self.raw is not False and bool(t.scale or t.pad or t.flip)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.standard(self.own(images), augment=self.training)
@@ -103,6 +106,8 @@ class Preprocessor(Stateful):
             return ops.resize(images, size, t.interpolation)
         if augment and t.flip:
             images = ops.random_flip(images)
+        if augment and t.pad:
+            images = ops.random_shift(images, t.pad)
         if augment and t.scale:
             boxes = ops.draw_boxes(len(images), own_size, t.scale, images.device)
             images = ops.resized_crops(images, boxes, size, t.crop_interpolation)

@@ -65,3 +65,11 @@ def choose(chance: float, changed: Tensor, images: Tensor) -> Tensor:
 
 def random_flip(images: Tensor) -> Tensor:
     return choose(0.5, images.flip(-1), images)
+
+
+def random_shift(images: Tensor, pad: int) -> Tensor:
+    """Pad with zeros, and cut each image's own window of the old size."""
+    count, _, height, width = images.shape
+    windows = F.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    top, left = torch.randint(2 * pad + 1, (2, count), device=images.device)
+    return windows[torch.arange(count, device=images.device), :, top, left]

@@ -1,6 +1,7 @@
 """What every method shares: attaching to the user's model, and keeping Avalanche in step."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import islice
 from os import PathLike
 from typing import Any
@@ -19,7 +20,7 @@ from avalanche_realistic.models.backbone import input_spec
 from avalanche_realistic.models.cache import FeatureCache
 from avalanche_realistic.models.classifier import Classifier, Memo
 from avalanche_realistic.models.heads import MASKED, only_classes
-from avalanche_realistic.models.norms import batch_norms
+from avalanche_realistic.models.norms import batch_norms, overriding
 from avalanche_realistic.models.preprocess import Preprocess, Preprocessor, Transforms
 from avalanche_realistic.models.state import Stateful
 
@@ -29,7 +30,8 @@ class MethodPlugin(SupervisedPlugin):
 
     On first use it puts the user's model inside a :class:`Classifier`, which becomes
     ``strategy.model``. A method overrides :meth:`build` and, as it needs them, :meth:`begin`,
-    :meth:`penalty` and :meth:`finish`. Optimizer state starts anew with each experience.
+    :meth:`penalty` (or :meth:`loss`) and :meth:`finish`. Optimizer state starts anew with each
+    experience.
 
     :param preprocess: ``"raw"`` images lie in [0, 1], and are normalised and augmented here.
         ``"prepared"`` ones are only resized. ``"auto"`` decides on the first training batch.
@@ -43,7 +45,7 @@ class MethodPlugin(SupervisedPlugin):
     model: Any = None
     paper_transforms = Transforms()
     masks_other_tasks = True  # whether the training loss sees only the current classes
-    storage_kinds = {"classes": "bookkeeping", "_eval_classes": "bookkeeping", "cache": "cache"}
+    storage_kinds = dict.fromkeys(("classes", "old_classes", "_eval_classes"), "bookkeeping")
 
     def __init__(
         self,
@@ -62,10 +64,11 @@ class MethodPlugin(SupervisedPlugin):
         self.task_aware = task_aware
         self.state: Any = Stateful()
         self.state.note(trained=[])  # the experiences so far, by their places in the stream
-        self.classes: list[int] = []
+        self.classes: list[int] = []  # of the current experience
+        self.old_classes: list[int] = []  # of those before it
         self.memo = Memo(self.cache)
         self._workers = 0
-        self._resting: list[nn.Module] = []
+        self._norms = ExitStack()
 
     def build(self, backbone: nn.Module) -> Classifier:
         """The method's model around the user's. Refuse here a backbone that cannot work."""
@@ -82,6 +85,11 @@ class MethodPlugin(SupervisedPlugin):
     def penalty(self, strategy: Any) -> Tensor | None:
         """A term to add to the loss of the current step."""
         return None
+
+    def loss(self, strategy: Any) -> Tensor:
+        """The loss of the current step, given the strategy's own."""
+        penalty = self.penalty(strategy)
+        return strategy.loss if penalty is None else strategy.loss + penalty
 
     def finish(self, strategy: Any) -> None:
         """End the experience. The model is in evaluation mode."""
@@ -134,6 +142,13 @@ class MethodPlugin(SupervisedPlugin):
         while chunk := list(islice(rows, max(1, 1024 // strategy.train_mb_size))):
             yield torch.cat([x for x, _ in chunk]), torch.cat([y for _, y in chunk])
 
+    def norms_for(self, images: Tensor) -> ExitStack:
+        """A single image has no batch statistics, so norms use their stored ones until the exit."""
+        stack = ExitStack()
+        for norm in batch_norms(self.model) if len(images) == 1 else ():
+            stack.enter_context(overriding(vars(norm), training=False))
+        return stack
+
     def log(self, strategy: Any, name: str, value: float) -> None:
         """Send a figure about the current experience to the strategy's loggers."""
         step = len(self.state.trained)
@@ -165,6 +180,7 @@ class MethodPlugin(SupervisedPlugin):
         self.classes = classes_of(strategy.experience)
         if not self.classes or self.classes[0] < 0:
             raise ValueError(f"An experience needs class ids from 0 up, but has {self.classes}.")
+        self.old_classes = list(self.model.head.classes)
         self.state.trained.append(strategy.experience.logging().current_experience)
         self.begin(strategy)
         self.model.train()
@@ -178,18 +194,15 @@ class MethodPlugin(SupervisedPlugin):
     def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.model.prepare.observe(strategy.mb_x)
         self.model.memo = self.memo
-        if len(strategy.mb_x) == 1:  # a single image may leave a batch norm with a single value
-            self._resting = [norm.eval() for norm in batch_norms(self.model) if norm.training]
+        self._norms = self.norms_for(strategy.mb_x)
 
     def after_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        while self._resting:
-            self._resting.pop().train()
+        self._norms.close()
         if self.masks_other_tasks:  # the labels of replayed samples stay in play
             strategy.mb_output = only_classes(strategy.mb_output, self.classes, strategy.mb_y)
 
     def before_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        if (penalty := self.penalty(strategy)) is not None:
-            strategy.loss = strategy.loss + penalty
+        strategy.loss = self.loss(strategy).reshape(1)
 
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.memo = Memo(self.cache)

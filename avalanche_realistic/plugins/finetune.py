@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from avalanche_realistic.models.backbone import feature_width, freeze_own_head
+from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.plugins.base import MethodPlugin
@@ -27,12 +27,5 @@ class FinetunePlugin(MethodPlugin):
         self.freeze_backbone, self.masks_other_tasks = freeze_backbone, masked
 
     def build(self, backbone: nn.Module) -> Classifier:
-        freeze_own_head(backbone)
-        weights = list(backbone.parameters())
-        if weights and not (self.freeze_backbone or any(w.requires_grad for w in weights)):
-            raise ValueError(
-                f"{type(self).__name__} found no trainable weight in the backbone; another method "
-                "may have frozen it. Call model.requires_grad_(True), or pass freeze_backbone=True."
-            )
         head = LinearHead(feature_width(backbone), train_old=not self.masks_other_tasks)
         return Classifier(backbone, head, frozen=self.freeze_backbone)

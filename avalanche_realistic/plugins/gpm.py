@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models.backbone import freeze_own_head
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.exemplars import Exemplars
 from avalanche_realistic.models.guards import Guard, choose_layers, input_columns
@@ -87,7 +86,6 @@ class GPMPlugin(MethodPlugin):
         """Prepare a task after the first: from the first ``batch`` if online, else as needed."""
 
     def build(self, backbone: nn.Module) -> Classifier:
-        freeze_own_head(backbone)
         model = ProjectedClassifier(backbone, choose_layers(backbone, self.layers), self.make_guard)
         model.batch_statistics = self.batch_statistics
         self.state.declare("image", buffer=Exemplars())
@@ -135,10 +133,11 @@ class GPMPlugin(MethodPlugin):
         return torch.cat(images), torch.cat(labels)
 
     def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        super().before_forward(strategy)
         if self._fresh:
             self._fresh = False
+            self.model.prepare.observe(strategy.mb_x)
             self._first_step(strategy)
+        super().before_forward(strategy)
         if self.online:
             raw = self.model.prepare.raw
             self.state.buffer.offer(strategy.mb_x, strategy.mb_y, raw, self.samples)

@@ -1,0 +1,39 @@
+"""The model as the last task left it, and distillation from it."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_realistic.models.backbone import extract
+
+
+class Teacher(nn.Module):
+    """A fixed copy of a backbone and, if given, of a head. It reads prepared images."""
+
+    def __init__(self, backbone: nn.Module, head: Any = None) -> None:
+        super().__init__()
+        self.backbone, self.head = deepcopy(backbone), deepcopy(head)
+        self.eval()
+
+    def copy(self, model: Any) -> None:
+        self.backbone.load_state_dict(model.backbone.state_dict())
+        if self.head is not None:
+            self.head.load_state_dict(model.head.state_dict())
+
+    @torch.no_grad()
+    def features(self, prepared: Tensor) -> Tensor:
+        return extract(self.backbone, prepared)
+
+    @torch.no_grad()
+    def forward(self, prepared: Tensor) -> Tensor:
+        features = self.features(prepared)
+        return features if self.head is None else self.head(features)
+
+
+def distillation(logits: Tensor, teacher: Tensor, classes: list[int], temperature: float) -> Tensor:
+    """The cross-entropy from the teacher's softened odds to the student's, over ``classes``."""
+    targets = (teacher[:, classes] / temperature).softmax(1)
+    return F.cross_entropy(logits[:, classes] / temperature, targets)
