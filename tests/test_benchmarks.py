@@ -147,3 +147,25 @@ def test_an_upstream_multi_head_model_learns_a_task_aware_benchmark():
     strategy = naive(MTSimpleMLP(768, 32), lr=0.003, train_epochs=10)
     matrix = train_and_test(strategy, colour_benchmark(task_aware=True))
     assert min(matrix.accuracy(task, task) for task in range(4)) > 0.9
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_similar_classes_go_together_or_apart(given):
+    source = colour_source()
+    for split in (source.train, source.test):  # four shades, with two classes of each
+        split.images.pixels[:] = (split.labels % 4 * 60)[:, None, None, None]
+    options = (
+        {"groups": list("abcdabcd")} if given else {"class_features": lambda x: x.mean((2, 3))}
+    )
+    together = make_benchmark(source, n_experiences=4, assignment="together", **options)
+    apart = make_benchmark(source, n_experiences=2, assignment="apart", **options)
+    assert sorted(map(sorted, together.task_classes)) == [[0, 4], [1, 5], [2, 6], [3, 7]]
+    assert [sorted(c % 4 for c in task) for task in apart.task_classes] == [[0, 1, 2, 3]] * 2
+    assert together.train_passes == 0
+
+
+@pytest.mark.parametrize("assignment", ["together", "apart"])
+def test_an_assignment_keeps_every_class_and_the_tasks_sizes(assignment):
+    benchmark = colour_benchmark(assignment=assignment)
+    assert benchmark.n_classes_per_exp == [3, 2, 1, 2]
+    assert sorted(benchmark.classes_order) == list(range(8))

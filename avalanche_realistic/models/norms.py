@@ -74,3 +74,19 @@ class TaskStatistics(Stateful):
         if not len(self.table) or not self.layers:
             return ExitStack()
         return self._lent(self.table[-1] if momentum else self.table[-1].clone(), True, momentum)
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Make the batch's statistics the newest task's, exactly, and normalise with them."""
+        with self.stored(-1), ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_pre_hook(_measure))
+            yield
+
+
+def _measure(layer: Any, arguments: tuple[Tensor, ...]) -> None:
+    inputs = arguments[0]
+    if inputs.numel() > inputs.shape[1]:
+        mean, variance = torch.batch_norm_update_stats(inputs, None, None, 0.0)
+        layer.running_mean.copy_(mean)
+        layer.running_var.copy_(variance)

@@ -99,8 +99,13 @@ class ProjectedClassifier(Classifier):
         return torch.stack(list(scores)).amax(0)
 
     @torch.no_grad()
-    def layer_inputs(self, images: Tensor, task: int | None, momentum: float) -> list[list[Tensor]]:
-        """What each guarded layer receives in each of its calls, in evaluation mode."""
+    def layer_inputs(
+        self, images: Tensor, task: int | None, measure: bool = False
+    ) -> list[list[Tensor]]:
+        """What each guarded layer receives in each of its calls, in evaluation mode.
+
+        :param measure: Also take the images' batch-norm statistics for the newest task's.
+        """
 
         def record(seen: list[Tensor], route: Route, inputs: Tensor) -> Tensor:
             seen.append(inputs.clone())
@@ -108,8 +113,9 @@ class ProjectedClassifier(Classifier):
 
         inputs: list[list[Tensor]] = [[] for _ in self.pairs()]
         routes = [partial(record, *pair) for pair in zip(inputs, self.routes(task), strict=True)]
+        norms = self.statistics.measuring() if measure else self.learning_statistics(images, 0.0)
         with self.evaluating():
-            self.run(self.prepare(images), routes, self.learning_statistics(images, momentum))
+            self.run(self.prepare(images), routes, norms)
         return inputs
 
     def dense_backward(self, images: Tensor, labels: Tensor, task: int | None) -> None:

@@ -165,7 +165,7 @@ class APIPlugin(GPMPlugin):
         ]
         if not any(counts):
             return
-        inputs = self.model.layer_inputs((batch or self.draw_samples(strategy))[0], -1, 0.0)
+        inputs = self.model.layer_inputs((batch or self.draw_samples(strategy))[0], -1)
         for index, ((guard, layer), count) in enumerate(zip(pairs, counts, strict=True)):
             if count:
                 most = of_layer(self.max_columns, index)

@@ -144,7 +144,7 @@ class GPMPlugin(MethodPlugin):
 
     def _first_step(self, strategy: Any) -> None:
         if not self.task:
-            inputs = self.model.layer_inputs(strategy.mb_x, None, 0.0)
+            inputs = self.model.layer_inputs(strategy.mb_x, None)
             self.state.idle = [index for index, calls in enumerate(inputs) if not calls]
             if self.layers and self.state.idle:
                 raise ValueError(
@@ -178,7 +178,7 @@ class GPMPlugin(MethodPlugin):
 
     def collect(self, images: Tensor) -> list[list[Tensor]]:
         """The layers' inputs to protect. The same pass sets the task's batch-norm statistics."""
-        return self.model.layer_inputs(images, -1, 1.0)
+        return self.model.layer_inputs(images, -1, measure=True)
 
     @torch.no_grad()
     def finish(self, strategy: Any) -> None:

@@ -139,4 +139,4 @@ class TRGPPlugin(GPMPlugin):
         scaled = super().collect(images)
         if self.collect_scaled or not self.task:
             return scaled
-        return self.model.layer_inputs(images, None, 0.0)
+        return self.model.layer_inputs(images, None)
