@@ -8,6 +8,7 @@ Review*, on scikit-learn's digits or any other small source.
 
 import argparse
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from matplotlib.figure import Figure
 from torch import nn
 
-from avalanche_realistic.benchmarks import load_source, make_benchmark
+from avalanche_realistic.benchmarks import ArrayImages, Source, Split, load_source, make_benchmark
 from avalanche_realistic.evaluation import continual_metrics
 from avalanche_realistic.plugins import FinetunePlugin, GaussianPlugin, TaskModelsPlugin
 
@@ -25,9 +26,9 @@ COLUMNS = ("within, when learned", "within, at the end", "discrimination", "forg
 ASSIGNMENTS = {"together": "together", "random": None, "apart": "apart"}
 
 
-def scores(learner, benchmark, epochs):
+def scores(learner, benchmark, epochs, model=None):
     """One run's value for each of COLUMNS."""
-    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 64), nn.ReLU())
+    model = model or nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 64), nn.ReLU())
     (metrics,) = continual_metrics()
     strategy = Naive(
         model=model,  # the Gaussians take it as it is: random features
@@ -47,9 +48,29 @@ def scores(learner, benchmark, epochs):
     return [learned, *map(matrix.summary().get, names)]
 
 
-def draw(results, path):
-    figure = Figure(figsize=(10, 3.5), layout="constrained")
-    table, grouping = figure.subplots(1, 2, width_ratios=(5, 3), sharey=True)
+def corners():
+    """The review's Figure 3: linear task models on four classes at the corners of a square."""
+    labels = np.arange(400) % 4
+    points = np.array([[64, 64], [192, 64], [64, 192], [192, 192]])[labels]
+    noisy = (points + np.random.RandomState(0).normal(0, 12, (2, 400, 2))).astype(np.uint8)
+    source = Source(
+        "corners", *(Split(ArrayImages(x[:, None]), labels) for x in noisy), list("abcd")
+    )
+    learner = partial(TaskModelsPlugin, preprocess=lambda x: 4 * x[:, 0, 0] - 2)
+    found = {}
+    for title, order in (("sides", [0, 1, 2, 3]), ("diagonals", [0, 3, 1, 2])):
+        torch.manual_seed(0)
+        benchmark = make_benchmark(source, n_experiences=2, class_order=order)
+        linear = nn.Sequential(nn.Linear(2, 16, bias=False), nn.Identity())
+        found[title] = 100 * scores(learner, benchmark, 20, linear)[-1]
+    return found
+
+
+def draw(results, square, path):
+    figure = Figure(figsize=(12, 3.5), layout="constrained")
+    table, grouping, toy = figure.subplots(1, 3, width_ratios=(5, 3, 1.8), sharey=True)
+    toy.bar(list(square), list(square.values()), 0.5, color="C1")
+    toy.set_title("Four corners, paired by…")
     for place, (name, runs) in enumerate(results.items()):
         last = np.stack([runs[assignment][:, -1] for assignment in ASSIGNMENTS], axis=1)
         for axes, values in ((table, runs["random"]), (grouping, last)):
@@ -58,7 +79,7 @@ def draw(results, path):
     table.set_xticks(range(len(COLUMNS)), [column.replace(", ", ",\n") for column in COLUMNS])
     table.set(title="Random tasks", ylabel="%", ylim=(0, 105))
     grouping.set_xticks(range(len(ASSIGNMENTS)), ASSIGNMENTS)
-    grouping.set_title("Last accuracy, with similar classes…")
+    grouping.set_title("Last, with similar classes…")
     figure.legend(*table.get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -84,8 +105,10 @@ def main(arguments=None):
             results[name][title] = percent = 100 * np.array(runs)
             cells = (f"{v:{len(c)}.1f}" for v, c in zip(percent.mean(0), COLUMNS, strict=True))
             print(f"{name:12} {title:9}", *cells, sep=" | ")
-    draw(results, args.out)
-    return results
+    square = corners()
+    print("Four corners, last accuracy:", square)
+    draw(results, square, args.out)
+    return results, square
 
 
 if __name__ == "__main__":

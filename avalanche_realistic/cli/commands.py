@@ -70,8 +70,8 @@ def list_command(method: str | None) -> None:
         return
     _show(("Method", ""), ((name, method.summary) for name, method in recipes.methods().items()))
     published = {name: recipes.read_recipe(name)["published"] for name in recipes.shipped_recipes()}
-    rows = ((n, f"{100 * p['last_accuracy']:.2f}", p["source"]) for n, p in published.items())
-    _show(("Recipe", "Published last %", "Source"), rows)
+    rows = ((n, recipes.published_score(p), p["source"]) for n, p in published.items())
+    _show(("Recipe", "Published %", "Source"), rows)
     print(f"Sources: {_SOURCES}\nBackbones: any timm model, or {_NETS}")
 
 

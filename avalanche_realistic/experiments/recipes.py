@@ -61,6 +61,11 @@ def read_recipe(name_or_path: str) -> dict[str, Any]:
     return {str(key).replace("-", "_"): value for key, value in read_yaml(path).items()}
 
 
+def published_score(published: Mapping[str, Any]) -> str:
+    scores = ((kind, published.get(f"{kind}_accuracy")) for kind in ("last", "average"))
+    return ", ".join(f"{100 * score:.2f} {kind}" for kind, score in scores if score is not None)
+
+
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Nested settings merge key by key, but another optimizer or schedule starts from nothing."""
     merged = dict(base)

@@ -1,0 +1,6 @@
+method: coda_prompt
+data: [cifar100]
+experiences: 10
+published:
+  last_accuracy: 0.8625
+  source: Smith et al., CVPR 2023, arXiv:2211.13218

@@ -1,0 +1,9 @@
+method: coda_prompt
+data: [imagenet_r]
+experiences: 10
+epochs: 50
+options:
+  transforms: {crop: 0.875}
+published:
+  last_accuracy: 0.7545
+  source: Smith et al., CVPR 2023, arXiv:2211.13218, on their own 80/20 split

@@ -1,0 +1,8 @@
+method: inflora
+data: [cifar100]
+experiences: 10
+benchmark: {class_order: natural}
+options: {horizon: 10}
+published:
+  last_accuracy: 0.8651
+  source: Liang and Li, CVPR 2024, arXiv:2404.00228

@@ -1,0 +1,6 @@
+method: moe_adapter
+data: [imagenet_r]
+experiences: 20
+published:
+  last_accuracy: 0.8659
+  source: Li et al., LibContinual, Table III, with --online; the authors give none
