@@ -1,5 +1,8 @@
 import pytest
 import torch
+from helpers import backbone_named, save_npz
+
+from avalanche_realistic.experiments import assemble
 
 
 @pytest.fixture(autouse=True)
@@ -13,3 +16,11 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME"):
         monkeypatch.setenv(name, str(tmp_path / name))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """The start of a command line on tiny data, with tiny models in place of downloads."""
+    monkeypatch.setattr(assemble, "create_backbone", backbone_named)
+    data = str(save_npz(tmp_path / "colours.npz", train=5))
+    return ["run", "--data", data, "--experiences", "4", "--device", "cpu"]

@@ -1,7 +1,9 @@
 """Tiny real models and easy data, shared by the tests."""
 
+import json
 from copy import deepcopy
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import open_clip
@@ -172,3 +174,7 @@ def start(strategy, experience):
 def meta_vit_base():
     with torch.device("meta"):
         return timm.create_model("vit_base_patch16_224", num_classes=0)
+
+
+def result(folder):
+    return json.loads(Path(folder, "result.json").read_text())

@@ -5,26 +5,13 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from helpers import backbone_named, save_npz
+from helpers import result, save_npz
 from PIL import Image
 
 from avalanche_realistic.benchmarks.catalog import CATALOG
 from avalanche_realistic.cli import main
 from avalanche_realistic.experiments import assemble, demo, recipes
-from avalanche_realistic.experiments import run as runner
 from avalanche_realistic.models.nets import NETS
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch):
-    """The start of a command line on tiny data, with tiny models in place of downloads."""
-    monkeypatch.setattr(runner, "create_backbone", backbone_named)
-    data = str(save_npz(tmp_path / "colours.npz", train=5))
-    return ["run", "--data", data, "--experiences", "4", "--device", "cpu"]
-
-
-def result(folder):
-    return json.loads(Path(folder, "result.json").read_text())
 
 
 def test_a_run_writes_all_that_is_needed_to_repeat_it(command, capsys):
@@ -41,23 +28,6 @@ def test_a_run_writes_all_that_is_needed_to_repeat_it(command, capsys):
     Path("again.yaml").write_text(json.dumps(found["settings"]))
     assert main(["run", "again.yaml", "--out", "b"]) == 0
     assert result("b")["memory"]["items"] == found["memory"]["items"]
-
-
-@pytest.mark.parametrize("method", list(recipes.methods()))
-def test_a_stopped_run_resumes_to_the_same_state(command, monkeypatch, method):
-    def save_then_stop(strategy, path, extra):
-        save(strategy, path, extra)
-        if len(extra["memory"]) == 2:
-            raise KeyboardInterrupt
-
-    small = ["--options.projection_size", "8"] if method in ("ranpac", "ocm") else []
-    command, save = [*command, "--method", method, "--online", *small], runner.save_state
-    assert main([*command, "--out", "whole"]) == 0
-    monkeypatch.setattr(runner, "save_state", save_then_stop)
-    assert main([*command, "--out", "cut"]) == 130
-    assert main([*command, "--out", "cut"]) == 0
-    for key in ("accuracy_matrix", "memory_after_task", "within_task_accuracy"):
-        assert result("cut")[key] == result("whole")[key]
 
 
 def test_a_folder_is_never_overwritten_by_another_run(command, capsys):
@@ -109,7 +79,7 @@ def test_a_joint_run_is_the_reference_for_intransigence(command):
         ("--method ncm --optimizer.name Adamm", "Did you mean 'Adam"),
         ("--method ncm --benchmark.shot 1", "Did you mean 'shots'"),
         ("--method ncm --evaluate-on valid", "benchmark.validation"),
-        ("--method ncm --memory-budget 0.0001", "model.head.sums"),
+        ("--method ncm --memory-budget 0.0001", "needs at least 0.001024 MB"),
     ],
 )
 def test_bad_input_gets_a_message(command, capsys, arguments, message):
@@ -135,11 +105,11 @@ def test_recipes_as_people_save_them(tmp_path):
         recipes.resolve("r.yaml")
 
 
-@pytest.mark.parametrize("name", list(recipes.shipped_recipes()))
+@pytest.mark.parametrize("name", list(recipes.shipped("recipes")))
 @pytest.mark.parametrize("online", [False, True])
 def test_every_shipped_recipe_resolves_and_builds(name, online):
     settings = recipes.resolve(name, **{"online": True} if online else {})
-    assert assemble.make_plugin(settings)[0].leaks == []
+    assert assemble.make_method(settings).plugin.leaks == []
     assert set(settings.data) <= set(CATALOG) and settings.published["source"]
     assert settings.backbone in NETS or any(mark in settings.backbone for mark in ".:")
     assert not online or (settings.epochs, settings.batch_size) == (1, 10)
@@ -148,7 +118,7 @@ def test_every_shipped_recipe_resolves_and_builds(name, online):
 def test_list_names_everything(capsys):
     assert main(["list"]) == main(["list", "ranpac"]) == 0
     words = capsys.readouterr().out.split()
-    assert {*recipes.methods(), *recipes.shipped_recipes(), *CATALOG, *NETS, "ridge"} <= set(words)
+    assert {*recipes.methods(), *recipes.shipped("recipes"), *CATALOG, *NETS, "ridge"} <= set(words)
 
 
 def test_the_demo_compares_methods(command, capsys):

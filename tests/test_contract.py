@@ -4,20 +4,15 @@ import gc
 import types
 from copy import deepcopy
 from functools import cache
-from typing import NamedTuple
 
 import pytest
 import torch
 from avalanche.training import Naive
+from cases import build, every_method
 from helpers import (
-    NAMES,
     TASKS,
     colour_benchmark,
-    naive,
     probe_images,
-    tiny_clip,
-    tiny_cnn,
-    tiny_vit,
     train_and_test,
     upstream_benchmark,
 )
@@ -26,41 +21,7 @@ from torch.testing import assert_close
 from avalanche_realistic.evaluation import MemoryBudgetPlugin, measure_memory
 from avalanche_realistic.experiments.assemble import plugin_class
 from avalanche_realistic.experiments.recipes import methods
-from avalanche_realistic.plugins import Transforms, load_state, save_state
-
-
-class Case(NamedTuple):
-    """How a method is made small. One that is not listed runs with no arguments on a tiny ViT."""
-
-    backbone: object = tiny_vit
-    options: dict = {}
-    lr: float = 0.02
-    epochs: int = 6
-
-
-CASES = {
-    "finetune": Case(lr=0.005),
-    "joint": Case(lr=0.005),
-    **dict.fromkeys(("gpm", "trgp", "api"), Case(tiny_cnn, {"threshold": 0.9}, lr=0.01)),
-    **dict.fromkeys(
-        ("zero_shot", "rapf", "moe_adapter"), Case(tiny_clip, {"class_names": NAMES[:8]})
-    ),
-    **dict.fromkeys(("task_models", "er_ace", "er_aml"), Case(tiny_cnn, lr=0.01)),
-    **dict.fromkeys(("lwf", "ewc"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.01)),
-    **dict.fromkeys(("icarl", "bic", "wa", "lucir"), Case(tiny_cnn, {"memory_size": 32}, lr=0.01)),
-    "ocm": Case(tiny_cnn, {"replay_size": 8, "projection_size": 8}, lr=0.01, epochs=10),
-    "ranpac": Case(options={"projection_size": 100}),
-}
-every_method = pytest.mark.parametrize("method", list(methods()))
-
-
-def build(method, *others, optimizer=None, changes=None, **options):
-    case = CASES.get(method, Case())
-    backbone = case.backbone()
-    plugin = plugin_class(method)(**case.options | (changes or {}))
-    options = {"lr": case.lr, "train_epochs": case.epochs, **options}
-    optimizer = optimizer and optimizer(backbone, case.lr)
-    return naive(backbone, plugin, *others, optimizer=optimizer, **options), backbone
+from avalanche_realistic.plugins import load_state, save_state
 
 
 @cache

@@ -9,7 +9,7 @@ import torch
 
 from avalanche_realistic.benchmarks.assignment import SETTINGS, assign_classes
 from avalanche_realistic.benchmarks.loading import load_source
-from avalanche_realistic.benchmarks.names import distinct_names
+from avalanche_realistic.benchmarks.names import distinct_names, given_names
 from avalanche_realistic.benchmarks.scenario import Benchmark, ClassImages, TaskImages
 from avalanche_realistic.benchmarks.similarity import mean_feature, regroup
 from avalanche_realistic.benchmarks.source import Source, Split
@@ -40,6 +40,7 @@ def make_benchmark(
     full_first_task: bool = False,
     validation: float = 0.0,
     size: int | None = None,
+    class_names: list[str] | str | None = None,
     root: str | PathLike[str] | None = None,
     download: bool = False,
 ) -> Benchmark:
@@ -68,6 +69,7 @@ def make_benchmark(
     :param validation: The share of each class's training images that moves to ``valid_stream``.
     :param size: The side that images are scaled and centre-cropped to. By default they keep
         their size; mixed sizes go to the largest shorter side among them, at most 256.
+    :param class_names: Other names for all class ids, or a text file with one on each line.
     :param root: See :func:`load_source`.
     :param download: See :func:`load_source`.
 
@@ -95,7 +97,7 @@ def make_benchmark(
         origins += [origin] * len(kept)
         names += distinct_names(kept, range(len(kept)))
     class_sources = [source_names[origin] for origin in origins]
-    names = distinct_names(names, class_sources)
+    names = distinct_names(given_names(class_names, len(names)) or names, class_sources)
 
     for c in (*train, *test):
         c.images.check(c.indices)
@@ -138,7 +140,7 @@ def make_benchmark(
         ]
         for name, part in parts.items()
     }
-    return Benchmark(streams, tasks, names, class_sources, task_aware)
+    return Benchmark(streams, tasks, names, class_sources, task_aware, test)
 
 
 def FiveDatasets(

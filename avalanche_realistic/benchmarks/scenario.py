@@ -84,8 +84,9 @@ class Benchmark(ClassificationScenario):
         class_names: list[str],
         class_sources: list[str],
         task_aware: bool,
+        tested: Sequence[ClassImages],
     ) -> None:
-        self.task_images = streams
+        self.task_images, self._tested = streams, tested
         self.task_classes = task_classes
         self.class_names = class_names
         self.class_sources = class_sources
@@ -113,6 +114,11 @@ class Benchmark(ClassificationScenario):
         """A hash of the samples and names, to tell whether two benchmarks are the same."""
         tasks = (task.digest() for stream in self.task_images.values() for task in stream)
         return xxh3_128(b"".join(tasks) + repr(self.class_names).encode()).hexdigest()
+
+    @property
+    def data_digest(self) -> str:
+        """A hash of the test images that is the same for every seed and setting."""
+        return TaskImages(self._tested, (0, 0)).digest().hex()
 
     @property
     def train_passes(self) -> int:

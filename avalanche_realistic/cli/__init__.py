@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 
 from avalanche_realistic.cli.arguments import parse
@@ -12,15 +11,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command, values = parse(sys.argv[1:] if arguments is None else arguments)
     # Lets torch use huge pages on Linux, which spares a CPU run most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    warnings.filterwarnings("ignore", "no QP solver")  # Avalanche's GEM wants one; we do not
     from avalanche_realistic.cli.commands import COMMANDS
 
     try:
-        COMMANDS[command](**values)
+        return COMMANDS[command](**values) or 0
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from the last finished task.", file=sys.stderr)
+        print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)
         return 130
-    return 0

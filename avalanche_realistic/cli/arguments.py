@@ -31,7 +31,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag, choices=choices, help=text)
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The whole parser, and those of the commands that take a run's settings."""
     parser = argparse.ArgumentParser(
         "avalanche-realistic", description="Continual learning under realistic constraints."
     )
@@ -42,30 +43,42 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     demo.add_argument("--out", default="runs/demo", help="The folder for the results.")
     demo.add_argument("--device", help="By default CUDA, else MPS, else the CPU.")
 
-    run = commands.add_parser(
-        "run",
-        help="train and evaluate one method",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    run.add_argument("recipe", nargs="?", help="A name from `list`, or a YAML file of settings.")
-    _add_settings(run)
+    purposes = {
+        "run": "train and evaluate one method",
+        "audit": "check a method for leaks, rereading and hidden state",
+        "sweep": "make many runs; a setting given here applies to all",
+    }
+    quiet: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+    with_settings = {n: commands.add_parser(n, help=text, **quiet) for n, text in purposes.items()}
+    for name, command in with_settings.items():
+        if name == "sweep":
+            command.add_argument("sweep", help="A name from `list`, or a YAML file.")
+            command.add_argument("--slurm", action="store_true", help="Queue a Slurm array.")
+        else:
+            command.add_argument("recipe", nargs="?", help="A name from `list`, or a YAML file.")
+        _add_settings(command)
 
-    listing = commands.add_parser("list", help="show the methods, recipes and sources")
+    report = commands.add_parser("report", help="write tables, figures and a page from runs")
+    report.add_argument("folder", help="Every run in and below it is used.")
+    report.add_argument("--out", help="By default report/ in that folder.")
+
+    listing = commands.add_parser("list", help="show the methods, recipes, sweeps and sources")
     listing.add_argument("method", nargs="?", help="Show this method's options instead.")
-    return parser, run
+    return parser, with_settings
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command, and the values that were given for it."""
-    parser, run = _parsers()
-    flags = dict.fromkeys(word.split("=")[0] for word in arguments if word.startswith("--"))
-    for flag in flags:
-        if flag[2:].partition(".")[0] in _NESTED and flag not in run._option_string_actions:
-            run.add_argument(flag, type=get_loader("yaml"), help=argparse.SUPPRESS)
-    parsed, rest = parser.parse_known_args(arguments)
-    if rest and parsed.command == "run":
-        parser.error(str(unknown("argument", rest[0], run._option_string_actions)))
+    parser, with_settings = _parsers()
+    if arguments and (command := with_settings.get(arguments[0])):
+        known = list(command._option_string_actions)
+        for flag in dict.fromkeys(
+            word.split("=")[0] for word in arguments if word.startswith("--")
+        ):
+            if flag[2:].partition(".")[0] in _NESTED and flag not in known:
+                command.add_argument(flag, type=get_loader("yaml"), help=argparse.SUPPRESS)
+            elif flag not in known:
+                command.error(str(unknown("argument", flag, known)))
     values: dict[str, Any] = {}
     for key, value in vars(parser.parse_args(arguments)).items():
         *path, last = key.split(".")

@@ -1,5 +1,7 @@
 """What each command does and prints."""
 
+import os
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,8 @@ def _show_results(results: Sequence[dict[str, Any]]) -> None:
     def row(result: dict[str, Any]) -> list[str]:
         scores = (result[name] for name in ("last_accuracy", "average_accuracy", "forgetting"))
         return [
-            result["settings"]["method"] + (" (leaks)" if result["leaks"] else ""),
+            (result["settings"]["label"] or result["settings"]["method"])
+            + (" (leaks)" if result["leaks"] else ""),
             *("-" if score is None else f"{100 * score:.2f}" for score in scores),
             f"{result['memory']['total_bytes'] / 1e6:,.2f}",
             str(result["train_passes"]),
@@ -51,8 +54,52 @@ def run_command(recipe: str | None = None, **given: Any) -> None:
         result = run(settings, Console(stderr=True))
     except MemoryBudgetExceeded as error:
         raise ValueError(error) from error
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process speaks
+        return
     _show_results([result])
     print(f"Wrote result.json and result.png to {folder_of(settings)}")
+
+
+def audit_command(recipe: str | None = None, **given: Any) -> int:
+    """Unless data or a recipe is given, a few digits keep it short."""
+    if recipe is None and "data" not in given:
+        given = {"data": ["digits"], "per_class": (10, 4), "experiences": 3, **given}
+    settings = recipes.resolve(recipe, **given)
+    from avalanche_realistic.experiments.assemble import audit_method
+
+    findings = audit_method(settings)
+    allowed = [] if settings.online else ["single pass"]
+    verdicts = [
+        "pass" if f.passed else "multi-pass" if f.check in allowed else "FAIL" for f in findings
+    ]
+    rows = ((f.check, verdict, f.evidence) for f, verdict in zip(findings, verdicts, strict=True))
+    _show(("Check", "Result", "Evidence"), rows)
+    return int("FAIL" in verdicts)
+
+
+def sweep_command(sweep: str, slurm: bool = False, out: str | None = None, **given: Any) -> int:
+    from avalanche_realistic.experiments import sweep as sweeps
+
+    folder = Path(out or f"runs/{Path(sweep).stem}").expanduser()
+    runs, parameters = sweeps.read_sweep(sweep, folder, **given)
+    pending = [settings for settings in runs if not sweeps.is_finished(settings)]
+    print(f"{len(runs)} runs, of which {len(runs) - len(pending)} are finished.", flush=True)
+    if slurm and pending:
+        print(f"Queued: {' '.join(sweeps.submit(pending, folder, parameters))}")
+        return 0
+    failures = 0
+    for number, (settings, error) in enumerate(sweeps.run_here(pending), 1):
+        outcome = "done" if error is None else f"failed: {error}"
+        print(f"{number}/{len(pending)} {Path(str(settings.out)).name} {outcome}", flush=True)
+        failures += error is not None
+    print(f"{failures} failed. Next: avalanche-realistic report {shlex.quote(str(folder))}")
+    return int(failures > 0)
+
+
+def report_command(folder: str, out: str | None) -> None:
+    from avalanche_realistic.experiments.report import report
+
+    print(f"Wrote {report(Path(folder).expanduser(), Path(out).expanduser() if out else None)}")
 
 
 def demo_command(out: str, device: str | None) -> None:
@@ -69,14 +116,21 @@ def list_command(method: str | None) -> None:
         _show(("--options.", "Default", ""), describe_options(method))
         return
     _show(("Method", ""), ((name, method.summary) for name, method in recipes.methods().items()))
-    published = {name: recipes.read_recipe(name)["published"] for name in recipes.shipped_recipes()}
+    published = {
+        name: recipes.read_named("recipes", name)["published"]
+        for name in recipes.shipped("recipes")
+    }
     rows = ((n, recipes.published_score(p), p["source"]) for n, p in published.items())
     _show(("Recipe", "Published %", "Source"), rows)
+    print(f"Sweeps: {' '.join(recipes.shipped('sweeps'))}")
     print(f"Sources: {_SOURCES}\nBackbones: any timm model, or {_NETS}")
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
+COMMANDS: dict[str, Callable[..., int | None]] = {
     "run": run_command,
+    "audit": audit_command,
+    "sweep": sweep_command,
+    "report": report_command,
     "demo": demo_command,
     "list": list_command,
 }

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from avalanche.core import SupervisedPlugin
-from avalanche.evaluation.metric_results import MetricValue
-
 from avalanche_realistic.evaluation.memory import MB, MemoryReport, measure_memory, watch
 from avalanche_realistic.evaluation.metrics import ContinualMetrics
+from avalanche_realistic.evaluation.observer import Observer
 from avalanche_realistic.messages import require_at_least
 
 
@@ -24,7 +22,7 @@ class MemoryBudgetExceeded(RuntimeError):
         )
 
 
-class MemoryBudgetPlugin(SupervisedPlugin):
+class MemoryBudgetPlugin(Observer):
     """Measures any strategy after each experience, and logs its memory in MB of 10⁶ bytes.
 
     Beside :func:`continual_metrics` it also logs accuracy per MB. Its place among the plugins
@@ -34,8 +32,6 @@ class MemoryBudgetPlugin(SupervisedPlugin):
     :ivar history: The :class:`MemoryReport` after each experience.
     """
 
-    storage_kinds = {"history": "bookkeeping"}
-
     def __init__(self, limit_mb: float | None = None) -> None:
         super().__init__()
         require_at_least(0, limit_mb=limit_mb)
@@ -44,11 +40,7 @@ class MemoryBudgetPlugin(SupervisedPlugin):
 
     def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         watch(strategy)
-        # Measure after every other plugin has stored its state. The list is replaced, not
-        # changed, because Avalanche is looping over it.
-        others = [plugin for plugin in strategy.plugins if plugin is not self]
-        place = others.index(strategy.evaluator)
-        strategy.plugins = [*others[:place], self, *others[place:]]
+        super().before_training(strategy)
 
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         report = measure_memory(strategy)
@@ -60,7 +52,7 @@ class MemoryBudgetPlugin(SupervisedPlugin):
         }
         values = {f"memory_mb/{name}": size / MB for name, size in sizes.items()}
         step = strategy.clock.train_exp_counter + 1
-        self._publish(strategy, {**values, "memory_table": report.table()}, step)
+        self.publish(strategy, {**values, "memory_table": report.table()}, step)
         if self.limit_mb is not None and report.total_mb > self.limit_mb:
             raise MemoryBudgetExceeded(report, self.limit_mb)
 
@@ -72,8 +64,4 @@ class MemoryBudgetPlugin(SupervisedPlugin):
                 matrix = metric.matrices[stream]
                 if (accuracy := matrix.mean_accuracy(matrix.now)) is not None:
                     name = f"accuracy_per_mb/eval_phase/{stream}_stream"
-                    self._publish(strategy, {name: accuracy / megabytes}, matrix.now + 1)
-
-    def _publish(self, strategy: Any, values: dict[str, Any], step: int) -> None:
-        for name, value in values.items():
-            strategy.evaluator.publish_metric_value(MetricValue(self, name, value, step))
+                    self.publish(strategy, {name: accuracy / megabytes}, matrix.now + 1)

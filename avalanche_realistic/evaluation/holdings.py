@@ -53,7 +53,8 @@ class Holdings:
     def __init__(self, skip: Iterable[object] = ()) -> None:
         self.found: dict[tuple[str, str], int] = {}
         self._visited = {id(value): value for value in skip}  # held, so that no id is reused
-        self._counted: set[Any] = set()
+        self.counted: set[Any] = set()
+        self.tensors: list[tuple[str, Tensor]] = []  # all that is not cache
         self._live: set[int] = set()
 
     def add(self, name: str, value: object, kind: str | None = None) -> None:
@@ -66,6 +67,8 @@ class Holdings:
             self._visited[id(value)] = value
             if (measured := self._measure(value)) is not None:
                 self._record(name, kind or measured[1], measured[0])
+                if isinstance(value, Tensor) and value.layout == torch.strided and kind != "cache":
+                    self.tensors.append((name, value))
                 continue
             is_module = isinstance(value, nn.Module) and id(value) not in self._live
             if kind is None and is_module and _is_network(value):
@@ -99,8 +102,8 @@ class Holdings:
             self.found[name, kind] = self.found.get((name, kind), 0) + size
 
     def _once(self, key: object, size: int) -> int:
-        is_new = key not in self._counted
-        self._counted.add(key)
+        is_new = key not in self.counted
+        self.counted.add(key)
         return size if is_new else 0
 
     def _measure(self, value: Any) -> tuple[int, str] | None:
@@ -124,7 +127,7 @@ class Holdings:
         if isinstance(value, CLExperience):
             return self._measure(getattr(value, "dataset", None))
         if isinstance(value, AvalancheDataset | Dataset) and hasattr(value, "__len__"):
-            return sum(stored_samples(value, self._counted)), "image"
+            return sum(stored_samples(value, self.counted)), "image"
         if isinstance(value, FeatureCache):
             return value.nbytes, "cache"
         return None

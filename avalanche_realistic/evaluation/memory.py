@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from avalanche_realistic.evaluation.holdings import KINDS, Holdings, attributes, declared_kinds
+from avalanche_realistic.evaluation.observer import Observer
 from avalanche_realistic.evaluation.table import Table
 from avalanche_realistic.models.classifier import Classifier
 
@@ -104,12 +105,14 @@ def _backbone_tensors(module: nn.Module, frozen: bool = False) -> Iterator[tuple
             yield from _backbone_tensors(child, frozen)
 
 
-def measure_memory(strategy: Any) -> MemoryReport:
-    """Count what any Avalanche strategy holds: in its model, its plugins and itself.
+class Found(NamedTuple):
+    holdings: Holdings
+    backbone_bytes: int
+    charged_backbone: int
 
-    ``docs/memory.md`` has the rule.
-    """
-    bystanders = (EvaluationPlugin, Clock, PeriodicEval)
+
+def find_holdings(strategy: Any) -> Found:
+    bystanders = (EvaluationPlugin, Clock, PeriodicEval, Observer)
     holdings = Holdings(
         skip=[strategy, *(p for p in strategy.plugins if isinstance(p, bystanders))]
     )
@@ -133,7 +136,15 @@ def measure_memory(strategy: Any) -> MemoryReport:
             holdings.add(f"strategy.{name}", value, declared.get(name))
     holdings.add("optimizer state", list(getattr(strategy.optimizer, "state", {}).values()))
     holdings.add("gradients", [parameter.grad for parameter in model.parameters()], "cache")
+    return Found(holdings, backbone_bytes, charged_backbone)
 
+
+def measure_memory(strategy: Any) -> MemoryReport:
+    """Count what any Avalanche strategy holds: in its model, its plugins and itself.
+
+    ``docs/memory.md`` has the rule.
+    """
+    holdings, backbone_bytes, charged_backbone = find_holdings(strategy)
     found = [Item(name, kind, size) for (name, kind), size in holdings.found.items()]
     items = [item for item in found if item.kind in KINDS]
     extra = sum(item.nbytes for item in items) - charged_backbone

@@ -1,6 +1,8 @@
 """Logging to Weights & Biases."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,15 @@ class WandBLogger(BaseLogger):
         options = {"reinit": "create_new", **options}
         if "dir" in options:  # W&B's service may have started in another working directory
             options["dir"] = Path(options["dir"]).resolve()
-        self.run = wandb.init(project=project, config=dict(config or {}), **options)
+        options |= {"project": project, "config": dict(config or {})}
+        try:
+            self.run = wandb.init(**options)
+        except wandb.errors.CommError as error:
+            if isinstance(error, wandb.errors.AuthenticationError):
+                raise
+            warnings.warn(f"W&B is out of reach ({error}). Logging offline.", stacklevel=2)
+            options["mode"] = "offline"
+            self.run = wandb.init(**options)
         self.run.define_metric("experience")
         self.run.define_metric("*", step_metric="experience")
         self._experience = 0
@@ -54,7 +64,8 @@ class WandBLogger(BaseLogger):
         self._flush()
         self._experience = strategy.clock.train_exp_counter + 1
         if not self._described:
-            self.run.config.setdefaults(_describe(strategy))
+            with _harmless():
+                self.run.config.setdefaults(_describe(strategy))
             self._described = True
 
     def before_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
@@ -62,7 +73,8 @@ class WandBLogger(BaseLogger):
 
     def _flush(self, *args: Any, **kwargs: Any) -> None:
         if self._row:
-            self.run.log({"experience": self._experience, **self._row})
+            with _harmless():
+                self.run.log({"experience": self._experience, **self._row})
             self._row = {}
 
     after_training_epoch = after_training_exp = after_training = after_eval = _flush
@@ -70,7 +82,17 @@ class WandBLogger(BaseLogger):
     def close(self, failed: bool = False) -> None:
         """Finish the run."""
         self._flush()
-        self.run.finish(exit_code=int(failed))
+        with _harmless():
+            self.run.finish(exit_code=int(failed))
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """No failure of W&B, whose service raises errors of many kinds, may stop training."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"W&B failed, and training goes on: {error}", stacklevel=3)
 
 
 def _loggable(value: Any) -> Any:

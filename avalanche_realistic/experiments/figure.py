@@ -18,7 +18,13 @@ def draw(results: Sequence[dict[str, Any]], path: Path) -> None:
     for result in results:
         tasks = range(1, len(result["accuracy_after_task"]) + 1)
         percent = [value and 100 * value for value in result["accuracy_after_task"]]
-        accuracy.plot(tasks, percent, "o-", label=result["settings"]["method"], clip_on=False)
+        accuracy.plot(
+            tasks,
+            percent,
+            "o-",
+            label=result["settings"]["label"] or result["settings"]["method"],
+            clip_on=False,
+        )
         memory.plot(tasks, [sum(k.values()) / 1e6 for k in result["memory_after_task"]], "o-")
     accuracy.set(title="Accuracy on the tasks so far", ylabel="%", ylim=(0, 100))
     memory.set(title="Memory", ylabel="MB")
@@ -33,6 +39,7 @@ def draw(results: Sequence[dict[str, Any]], path: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    figure.legend(loc="center right", frameon=False)
+    for text in figure.legend(loc="center right", frameon=False).get_texts():
+        text.set_parse_math(False)
     with replacing(path) as scratch:
         figure.savefig(scratch, dpi=120)

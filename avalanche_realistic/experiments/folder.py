@@ -4,30 +4,26 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from avalanche_realistic.experiments.settings import INCIDENTAL, Settings
+from avalanche_realistic.experiments.settings import Settings, identity
 from avalanche_realistic.files import replacing
 
 FORMAT_VERSION = 1
 
 
-def _identity(settings: Settings) -> dict[str, Any]:
-    """The settings that decide the result, as JSON gives them back."""
-    return json.loads(
-        json.dumps({k: v for k, v in asdict(settings).items() if k not in INCIDENTAL})
-    )
+def identity_digest(settings: Settings) -> str:
+    return hashlib.sha256(json.dumps(identity(settings), sort_keys=True).encode()).hexdigest()[:8]
 
 
 def folder_of(settings: Settings) -> Path:
     if settings.out:
         return Path(settings.out).expanduser()
-    digest = hashlib.sha256(json.dumps(_identity(settings), sort_keys=True).encode()).hexdigest()
-    return Path("runs", f"{settings.method}-{digest[:8]}")
+    return Path("runs", f"{settings.method.rpartition(':')[2]}-{identity_digest(settings)}")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -47,9 +43,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def check_identity(settings: Settings, **more: str) -> None:
+    """Refuse a folder whose run has other settings, and show the difference."""
+    folder, now = folder_of(settings), identity(settings) | more
+    before = read_json(folder / "run.json")["identity"]
+    if changed := [f"{k}: {v!r} -> {now[k]!r}" for k, v in before.items() if now.get(k, v) != v]:
+        raise ValueError(
+            f"{folder} holds another run ({'; '.join(changed)}). Change --out, or delete it."
+        )
+
+
 @contextmanager
-def claim(settings: Settings, data: str) -> Iterator[Path]:
-    """The run's folder, locked. Work that it holds for other settings is never overwritten.
+def claim(settings: Settings, data: str) -> Iterator[None]:
+    """Lock the run's folder. Work that it holds for other settings is never overwritten.
 
     :param data: A digest of the benchmark's content.
     """
@@ -61,19 +67,13 @@ def claim(settings: Settings, data: str) -> Iterator[Path]:
     except Timeout as error:
         raise ValueError(f"Another run is working in {folder}. Wait, or change --out.") from error
     try:
-        record, now = folder / "run.json", _identity(settings) | {"data content": data}
-        if (folder / "state.safetensors").exists() or (folder / "result.json").exists():
-            before = read_json(record)["identity"]
-            changed = [
-                f"{k}: {v!r} -> {now.get(k)!r}" for k, v in before.items() if now.get(k) != v
-            ]
-            if changed:
-                raise ValueError(
-                    f"{folder} holds another run ({'; '.join(changed)}). "
-                    "Change --out, or delete that folder."
-                )
+        content = {"data content": data}
+        if (folder / "result.json").exists() or any(folder.glob("[!.]*.safetensors")):
+            check_identity(settings, **content)
         else:
-            write_json(record, {"identity": now})
-        yield folder
+            write_json(
+                folder / "run.json", {"id": uuid4().hex, "identity": identity(settings) | content}
+            )
+        yield
     finally:
         lock.release()

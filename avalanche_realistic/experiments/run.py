@@ -1,53 +1,59 @@
 """One run, from settings to ``result.json``."""
 
 import platform
-import random
 import time
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from avalanche.training.plugins import EvaluationPlugin
 from rich.console import Console
 
 from avalanche_realistic.benchmarks import Benchmark
-from avalanche_realistic.evaluation import MemoryBudgetPlugin, WandBLogger
+from avalanche_realistic.evaluation import ComputeBudgetPlugin, MemoryBudgetPlugin, WandBLogger
+from avalanche_realistic.evaluation.compute import peak_memory_bytes
 from avalanche_realistic.evaluation.metrics import ContinualMetrics
-from avalanche_realistic.experiments import assemble
+from avalanche_realistic.evaluation.reads import ReadWatcher
+from avalanche_realistic.experiments import assemble, processes
 from avalanche_realistic.experiments.figure import draw
-from avalanche_realistic.experiments.folder import claim, read_json, write_json
+from avalanche_realistic.experiments.folder import claim, folder_of, read_json, write_json
 from avalanche_realistic.experiments.progress import Bars
+from avalanche_realistic.experiments.resume import PREVIOUS, Checkpoints
 from avalanche_realistic.experiments.settings import Settings
-from avalanche_realistic.models.backbone import create_backbone, weights_name
-from avalanche_realistic.plugins import load_state, save_state
+from avalanche_realistic.models import parallel
+from avalanche_realistic.models.backbone import weights_name
 
 _PACKAGES = ("avalanche-realistic", "avalanche-lib", "torch", "timm", "open_clip_torch", "peft")
 
 
 def run(settings: Settings, console: Console | None = None) -> dict[str, Any]:
-    """Train and evaluate, going on from the last finished task if the folder holds one.
+    """Train and evaluate, going on from the last checkpoint if the folder holds one.
 
     Returns the content of ``result.json``.
     """
-    started = time.perf_counter()
-    console = console or Console(quiet=True)
-    plugin, options = assemble.make_plugin(settings)
+    started, folder = time.perf_counter(), folder_of(settings)
+    method = assemble.make_method(settings)
     benchmark = assemble.make_tasks(settings)
     metrics = ContinualMetrics(_reference(settings, benchmark))
-    with claim(settings, benchmark.digest()) as folder:
-        if not (folder / "result.json").exists():
-            settings = replace(settings, options=options, out=str(folder))
-            with _loggers(settings, folder) as loggers:
-                result = _train(settings, plugin, benchmark, metrics, loggers, console, started)
-            write_json(folder / "result.json", result)
-        result = read_json(folder / "result.json")
-        draw([result], folder / "result.png")
+    with processes.joined(assemble.choose_device(settings.device)):
+        is_main = parallel.is_main()
+        console = console if console and is_main else Console(quiet=True)
+        with claim(settings, benchmark.digest()) if is_main else nullcontext():
+            # The sum also makes every process wait until the first has the folder.
+            if processes.total((folder / "result.json").exists()):
+                result = read_json(folder / "result.json")
+            else:
+                with _loggers(settings, folder) as loggers:
+                    learner = _Run(settings, method, benchmark, metrics, loggers)
+                    result = learner.complete(console, started)
+                if is_main:
+                    write_json(folder / "result.json", result)
+                    (folder / PREVIOUS).unlink(missing_ok=True)
+                    result = read_json(folder / "result.json")
+            if is_main:
+                draw([result], folder / "result.png")
     return result
 
 
@@ -64,10 +70,11 @@ def _reference(settings: Settings, benchmark: Benchmark) -> list[float] | None:
 
 @contextmanager
 def _loggers(settings: Settings, folder: Path) -> Iterator[list[WandBLogger]]:
-    if settings.wandb is None:
+    if settings.wandb is None or not parallel.is_main():
         yield []
         return
-    logger = WandBLogger(settings.wandb, config=asdict(settings), name=folder.name, dir=folder)
+    same_run = {"id": read_json(folder / "run.json")["id"], "resume": "allow", "name": folder.name}
+    logger = WandBLogger(settings.wandb, config=asdict(settings), dir=folder, **same_run)
     failed = True
     try:
         yield [logger]
@@ -76,79 +83,102 @@ def _loggers(settings: Settings, folder: Path) -> Iterator[list[WandBLogger]]:
         logger.close(failed)
 
 
-def _seed(seed: int, stage: int) -> None:
-    """Give each task its own random numbers, so that resuming or evaluating changes none."""
-    state = int(np.random.SeedSequence([seed, stage]).generate_state(1)[0])
-    random.seed(state)
-    np.random.seed(state)
-    torch.manual_seed(state)
+class _Run:
+    def __init__(
+        self,
+        settings: Settings,
+        method: assemble.Method,
+        benchmark: Benchmark,
+        metrics: ContinualMetrics,
+        loggers: list[WandBLogger],
+    ) -> None:
+        self.settings, self.method, self.benchmark = settings, method, benchmark
+        self.metrics = metrics
+        self.memory = MemoryBudgetPlugin(settings.memory_budget)
+        self.compute = ComputeBudgetPlugin(settings.compute_budget)
+        self.checkpoints = Checkpoints(folder_of(settings), benchmark, settings.checkpoint_every)
+        observers = [self.memory, self.compute, *[ReadWatcher(benchmark, True)] * settings.online]
+        self.strategy = assemble.make_strategy(
+            settings, method, benchmark, observers, metrics, loggers
+        )
+        self.strategy.plugins.insert(0, self.checkpoints)
+        self.checkpoints.enabled = not method.companions  # whose state no checkpoint would hold
 
+        blank: dict[str, Any] = {"memory": [], "seconds": 0.0, "peak": 0}
+        blank |= {"train_passes": 0, "training_flops": 0}
+        self.record: dict[str, Any] = self.checkpoints.load(self.strategy) or blank
+        if self.record is not blank:
+            metrics.load_state_dict(self.record["metrics"])
 
-def _train(
-    settings: Settings,
-    plugin: Any,
-    benchmark: Benchmark,
-    metrics: ContinualMetrics,
-    loggers: list[WandBLogger],
-    console: Console,
-    started: float,
-) -> dict[str, Any]:
-    _seed(settings.seed, 0)
-    backbone = create_backbone(settings.backbone, settings.image_size, settings.pretrained)
-    budget = MemoryBudgetPlugin(settings.memory_budget)
-    with warnings.catch_warnings(action="ignore"):  # about having no logger
-        evaluator = EvaluationPlugin(metrics, loggers=loggers, collect_all=False)
-    strategy = assemble.make_strategy(settings, backbone, [plugin, budget], evaluator)
-    plugin.attach(strategy)
+    def complete(self, console: Console, started: float) -> dict[str, Any]:
+        count, done = len(self.benchmark.train_stream), len(self.record["memory"])
+        started -= self.record["seconds"]
+        bars = Bars(self.settings.name, count, done, console)
+        with bars.progress:
+            for task in range(done, count):
+                try:
+                    message = self._learn(task, count, bars)
+                finally:
+                    self.compute.close()
+                self._record(time.perf_counter() - started + self.checkpoints.resumed_seconds)
+                bars.advance(f"{message} memory {self.memory.history[-1].total_mb:,.2f} MB")
+        return self._result(time.perf_counter() - started + self.checkpoints.resumed_seconds)
 
-    checkpoint = Path(settings.out or "", "state.safetensors")
-    so_far: dict[str, Any] = {"memory": [], "seconds": 0.0, "train_passes": 0}
-    if checkpoint.exists():
-        so_far = load_state(strategy, checkpoint)
-        metrics.load_state_dict(so_far["metrics"])
-    started -= so_far["seconds"]
+    def _learn(self, task: int, count: int, bars: Bars) -> str:
+        settings, benchmark, strategy = self.settings, self.benchmark, self.strategy
+        assemble.seed_stage(settings.seed, task + 1)
+        with bars.phase("train", benchmark.task_images["train"][task : task + 1], settings.epochs):
+            strategy.train(benchmark.train_stream[task], num_workers=settings.workers)
+        message, split = f"{settings.name} task {task + 1}/{count}:", settings.evaluate_on
+        if settings.evaluate == "final" and task < count - 1:
+            return message
+        upto = count if strategy.model.scores_unseen else task + 1
+        with bars.phase("test", benchmark.task_images[split][:upto]):
+            strategy.eval(benchmark.streams[split][:upto], num_workers=settings.workers)
+        return f"{message} accuracy {self.metrics.matrices[split].mean_accuracy(task):.2%},"
 
-    split = settings.evaluate_on
-    count, done = len(benchmark.train_stream), len(so_far["memory"])
-    bars = Bars(settings.method, count, done, console)
-    with bars.progress:
-        for task in range(done, count):
-            _seed(settings.seed, task + 1)
-            with bars.phase(
-                "train", benchmark.task_images["train"][task : task + 1], settings.epochs
-            ):
-                strategy.train(benchmark.train_stream[task], num_workers=settings.workers)
-            message = f"{settings.method} task {task + 1}/{count}:"
-            if settings.evaluate == "each" or task == count - 1:
-                upto = count if strategy.model.scores_unseen else task + 1
-                with bars.phase("test", benchmark.task_images[split][:upto]):
-                    strategy.eval(benchmark.streams[split][:upto], num_workers=settings.workers)
-                message += f" accuracy {metrics.matrices[split].mean_accuracy(task):.2%},"
-            so_far = {
-                "memory": [*so_far["memory"], budget.history[-1].as_dict()],
-                "seconds": time.perf_counter() - started,
-                "train_passes": max(so_far["train_passes"], benchmark.train_passes),
-                "metrics": metrics.state_dict(),
-            }
-            save_state(strategy, checkpoint, so_far)
-            bars.advance(f"{message} memory {budget.history[-1].total_mb:,.2f} MB")
+    def _record(self, seconds: float) -> None:
+        old, report = self.record, self.memory.history[-1]
+        spent, self.compute.training_flops = processes.total(self.compute.training_flops), 0
+        self.record = {
+            "memory": [*old["memory"], report.as_dict()],
+            "seconds": seconds,
+            "train_passes": max(old["train_passes"], self.benchmark.train_passes),
+            "training_flops": old["training_flops"] + spent,
+            "inference_flops": self.compute.inference_flops,
+            "peak": max(old["peak"], peak_memory_bytes(self.strategy.device) or 0),
+            "metrics": self.metrics.state_dict(),
+        }
+        self.checkpoints.enabled &= not report.by_kind["other"]  # it would lack undeclared state
+        self.checkpoints.save(self.strategy, self.record)
 
-    matrix = metrics.matrices[split]
-    return {
-        **matrix.summary(metrics.reference),
-        "accuracy_matrix": matrix.rows(),
-        "accuracy_after_task": [matrix.mean_accuracy(task) for task in range(count)],
-        "memory": so_far["memory"][-1] | {"checkpoint_bytes": checkpoint.stat().st_size},
-        "memory_after_task": [report["by_kind"] for report in so_far["memory"]],
-        "train_passes": so_far["train_passes"],
-        "seconds": time.perf_counter() - started,
-        "leaks": plugin.leaks,
-        "settings": asdict(settings),
-        "class_order": benchmark.classes_order,
-        "task_classes": benchmark.task_classes,
-        "class_names": benchmark.class_names,
-        "class_sources": benchmark.class_sources,
-        "weights": weights_name(backbone) if settings.pretrained else None,
-        "device": str(strategy.device),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
-    }
+    def _result(self, seconds: float) -> dict[str, Any]:
+        settings, benchmark, record = self.settings, self.benchmark, self.record
+        matrix, backbone = self.metrics.matrices[settings.evaluate_on], self.strategy.model.backbone
+        return {
+            **matrix.summary(self.metrics.reference),
+            "accuracy_matrix": matrix.rows(),
+            "accuracy_after_task": list(map(matrix.mean_accuracy, range(matrix.now + 1))),
+            "memory": record["memory"][-1],
+            "memory_after_task": [report["by_kind"] for report in record["memory"]],
+            "compute": {
+                "training_flops": record["training_flops"],
+                "inference_flops": record["inference_flops"],
+                "updates": self.strategy.clock.train_iterations,
+                "peak_memory_bytes": record["peak"] or None,
+            },
+            "train_passes": record["train_passes"],
+            "seconds": seconds,
+            "leaks": self.method.plugin.leaks,
+            "settings": asdict(replace(settings, options=self.method.options)),
+            "sized": self.method.sized,
+            "class_order": benchmark.classes_order,
+            "task_classes": benchmark.task_classes,
+            "class_names": benchmark.class_names,
+            "class_sources": benchmark.class_sources,
+            "data_digest": benchmark.data_digest,
+            "weights": weights_name(backbone) if settings.pretrained else None,
+            "device": str(self.strategy.device),
+            "processes": parallel.processes(),
+            "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+        }

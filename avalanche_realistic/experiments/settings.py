@@ -1,6 +1,7 @@
 """All that describes one run. This module loads no tensor library, so help stays fast."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from avalanche_realistic.messages import require_at_least
@@ -12,7 +13,8 @@ ONLINE_BATCH_SIZE = 10
 class Settings:
     """One run. Unset values come from the recipe, then from the method's defaults.
 
-    :param method: A name from `list`.
+    :param method: A name from `list`, or your own plugin as package.module:Class.
+    :param label: What reports call this run. By default, the method's name.
     :param data: Sources: names from `list`, .npz files, or folders with train/ and test/.
     :param setting: How classes are grouped into tasks.
     :param experiences: The number of tasks.
@@ -23,7 +25,8 @@ class Settings:
     :param batch_size: Images in a training step.
     :param per_class: TRAIN,TEST: keep the first so many images of each class.
     :param online: One pass in batches of 10, with the method in its single-pass form.
-    :param memory_budget: Stop with an error if the method holds more MB than this.
+    :param memory_budget: Size the method to hold at most so many MB after every task.
+    :param compute_budget: End a task's training once it has spent so many FLOPs, such as 1e12.
     :param seed: For the class order, the initial weights and the batches.
     :param benchmark: More arguments of make_benchmark, such as --benchmark.first_task 50.
     :param options: The plugin's arguments, such as --options.ridge 1e4. See `list METHOD`.
@@ -39,11 +42,13 @@ class Settings:
     :param root: Where named sources are kept.
     :param download: Fetch named sources that are missing.
     :param cache: The folder for frozen features. By default, the user's cache folder.
+    :param checkpoint_every: The least seconds between checkpoints within a task.
     :param wandb: Log to this Weights & Biases project.
     :param out: The folder for the result. By default a new one under runs/.
     """
 
     method: str = ""
+    label: str | None = None
     data: list[str] = field(default_factory=list)
     setting: Literal["traditional", "cross_domain", "category_randomized"] = "traditional"
     experiences: int | None = None
@@ -55,6 +60,7 @@ class Settings:
     per_class: tuple[int, int] | None = None
     online: bool = False
     memory_budget: float | None = None
+    compute_budget: float | None = None
     seed: int = 0
     benchmark: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
@@ -70,15 +76,26 @@ class Settings:
     root: str | None = None
     download: bool = False
     cache: str | None = None
+    checkpoint_every: float = 300.0
     wandb: str | None = None
     out: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.label or self.method
 
     def check(self) -> None:
         if not self.data:
             raise ValueError("A run needs --data, such as --data digits. `list` shows the names.")
         counts = ("experiences", "image_size", "epochs", "batch_size", "eval_batch_size")
         require_at_least(1, **{name: getattr(self, name) for name in counts})
-        require_at_least(0, seed=self.seed, workers=self.workers, memory_budget=self.memory_budget)
+        require_at_least(
+            0,
+            seed=self.seed,
+            workers=self.workers,
+            memory_budget=self.memory_budget,
+            compute_budget=self.compute_budget,
+        )
         if self.online and (self.epochs, self.batch_size) != (1, ONLINE_BATCH_SIZE):
             raise ValueError(
                 f"An online run is 1 epoch in batches of {ONLINE_BATCH_SIZE}, not {self.epochs} "
@@ -89,5 +106,12 @@ class Settings:
 # Where and how a run executes, or is reported. A change in these leaves it the same run.
 INCIDENTAL = (
     *("reference", "published", "eval_batch_size", "device", "workers"),
-    *("root", "download", "cache", "wandb", "out"),
+    *("root", "download", "cache", "checkpoint_every", "wandb", "out"),
 )
+
+
+def identity(settings: Settings) -> dict[str, Any]:
+    """The settings that decide the result, as JSON gives them back."""
+    return json.loads(
+        json.dumps({k: v for k, v in asdict(settings).items() if k not in INCIDENTAL})
+    )

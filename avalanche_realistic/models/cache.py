@@ -54,6 +54,7 @@ class FeatureCache:
     def __init__(self, folder: str | PathLike[str] | None = None) -> None:
         self.path = None if folder is None else Path(folder).expanduser() / "features-1.sqlite"
         self.hits = self.misses = 0
+        self.shape: tuple[int, ...] = ()  # of the latest images
         self._connection: sqlite3.Connection | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,6 +98,7 @@ class FeatureCache:
 
         :param weights: The :func:`fingerprint` of what ``compute`` does.
         """
+        self.shape = images.shape[1:]
         head = weights + repr((images.shape[1:], images.dtype)).encode()
         pixels = raw_bytes(images).reshape(len(images), -1)
         keys = [xxh3_128(head + xxh3_128(image).digest()).digest() for image in pixels]

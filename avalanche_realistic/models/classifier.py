@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import extract, freeze_own_head
 from avalanche_realistic.models.cache import FeatureCache, fingerprint
 from avalanche_realistic.models.preprocess import Preprocessor
@@ -23,11 +24,14 @@ class Memo:
     nothing, so no value can outlive the weights that it came from.
 
     :ivar task: In a task-aware pass, the images' task, by its place in the order of training.
+    :ivar shared: Whether every process makes the same calls, so that they can share the work.
     :ivar last: What the latest call leaves for the plugin's loss, such as its features.
     """
 
-    def __init__(self, cache: FeatureCache | None = None, task: int | None = None) -> None:
-        self.cache, self.task = cache, task
+    def __init__(
+        self, cache: FeatureCache | None = None, task: int | None = None, shared: bool = False
+    ) -> None:
+        self.cache, self.task, self.shared = cache, task, shared
         self.last: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
 
@@ -90,7 +94,7 @@ class Classifier(Stateful):
         if self.frozen and not (self.prepare.augments or images.requires_grad):
             return self.frozen_features(images, memo)
         view = self.prepare(images)
-        features = self.encode(view)
+        features = self.by_rows(lambda rows: self.encode(view[rows]), view, memo, pieces=False)
         memo.last = {"view": view, "features": features}
         return features
 
@@ -111,17 +115,32 @@ class Classifier(Stateful):
         """The same, for images that have been through the user's own function already."""
 
         def compute(batch: Tensor) -> Tensor:
-            parts = (self.prepare.standard(part, augment=False) for part in in_parts(batch))
-            return torch.cat([self.encode(part) for part in parts])
+            def encode(rows: slice) -> Tensor:
+                return self.encode(self.prepare.standard(batch[rows], augment=False))
 
-        if memo.cache is None:
-            return compute(images)
-        recipe = self.prepare.spec, self.prepare.transforms.for_testing(), self.prepare.raw
-        weights = memo.once("fingerprint", lambda: fingerprint(*self.encoder_parts(), extra=recipe))
-        return memo.cache.fetch(weights, images, compute)
+            return self.by_rows(encode, batch, Memo())
 
+        def fetch(rows: slice) -> Tensor:
+            if memo.cache is None:
+                return compute(images[rows])
+            recipe = self.prepare.spec, self.prepare.transforms.for_testing(), self.prepare.raw
+            weights = memo.once("weights", lambda: fingerprint(*self.encoder_parts(), extra=recipe))
+            return memo.cache.fetch(weights, images[rows], compute)
 
-def in_parts(batch: Tensor, device: torch.device | None = None) -> tuple[Tensor, ...]:
-    """A batch in the pieces that a device, by default its own, runs fastest."""
-    on_cpu = (device or batch.device).type == "cpu"
-    return batch.tensor_split(max(1, round(len(batch) / _CPU_BATCH))) if on_cpu else (batch,)
+        return self.by_rows(fetch, images, memo, pieces=False)
+
+    def by_rows(
+        self, compute: Callable[[slice], Tensor], batch: Tensor, memo: Memo, pieces: bool = True
+    ) -> Tensor:
+        """``compute`` over a batch, in the shares of the processes.
+
+        :param pieces: Whether rows are independent, so that a CPU may take a few at a time.
+        """
+        size = len(batch)
+        if memo.shared and parallel.processes() > 1:
+            return parallel.sharded(compute, size, self.backbone)
+        if not (pieces and batch.is_cpu) or (count := round(size / _CPU_BATCH)) < 2:
+            return compute(slice(0, size))
+        return torch.cat(
+            [compute(slice(size * i // count, size * (i + 1) // count)) for i in range(count)]
+        )

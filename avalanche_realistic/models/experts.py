@@ -16,6 +16,7 @@ class Experts(Stateful):
     routers: GrowingRows  # routers x (scores, noise) x width x experts
     adapters: Any
     frozen: list[int]
+    in_progress = ("uses",)
 
     def __init__(self, width: int, count: int, top_k: int, rank: int, dropout: float) -> None:
         super().__init__()

@@ -8,6 +8,10 @@ from avalanche_realistic.ops import packed
 from avalanche_realistic.ops.precision import wide
 
 
+def gaussian_bytes(width: int) -> int:
+    return 4 * (width + packed.packed_length(width))
+
+
 class ClassGaussians(Stateful):
     """Holds each class's mean, and the Cholesky factor of its covariance as one triangle.
 
@@ -18,6 +22,7 @@ class ClassGaussians(Stateful):
     triangles: Tensor
     classes: list[int]
     counts: list[int]
+    in_progress = ("_sums",)
 
     def __init__(self, width: int, jitter: float = 1e-4) -> None:
         super().__init__()

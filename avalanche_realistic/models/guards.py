@@ -20,7 +20,7 @@ def choose_layers(backbone: nn.Module, patterns: list[str] | None) -> dict[str, 
     usable = {
         name: layer
         for name, layer in backbone.named_modules()
-        if type(layer).forward in plain and layer not in unused and layer.weight.requires_grad  # type: ignore[union-attr]
+        if type(layer).forward in plain and layer not in unused and layer.weight.requires_grad
     }
     for pattern in patterns or ["*"]:
         if not any(fnmatchcase(name, pattern) for name in usable):
@@ -92,10 +92,10 @@ class Guard(Stateful):
         """What the newest task adds to a linear layer's output, with :meth:`guarded` held fixed."""
         return None
 
-    def remember(self, columns: list[Tensor], threshold: float) -> None:
+    def remember(self, columns: list[Tensor], threshold: float, most: int | None = None) -> None:
         """Protect the finished task's inputs, given for each group."""
         for space, own in zip(self.spaces, columns, strict=True):
-            space.cover(own, threshold)
+            space.cover(own, threshold, most)
 
     def train_step(self, layer: Any, inputs: Tensor) -> Tensor:
         """The layer's output, by the route on which projecting its gradient costs least."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from avalanche_realistic.files import replacing
 from avalanche_realistic.models import vit
-from avalanche_realistic.models.classifier import Classifier, Memo, in_parts
+from avalanche_realistic.models.classifier import Classifier, Memo
 
 Projection = Callable[[Tensor], Sequence[Tensor]]
 
@@ -42,14 +42,16 @@ class LowRankClassifier(Classifier):
         pairs = zip(self.folded_weights(), self.qkv_layers, strict=True)
         return [partial(_project, weight, layer.bias) for weight, layer in pairs]
 
-    def run(self, prepared: Tensor, projections: Sequence[Projection]) -> Tensor:
+    def run(self, prepared: Tensor, projections: Sequence[Projection], memo: Memo) -> Tensor:
         edits = {block: vit.BlockEdit(qkv=qkv) for block, qkv in enumerate(projections)}
-        return torch.cat([vit.class_token(self.backbone, p, edits) for p in in_parts(prepared)])
+        return self.by_rows(
+            lambda r: vit.class_token(self.backbone, prepared[r], edits), prepared, memo
+        )
 
     def features(self, images: Tensor, memo: Memo) -> Tensor:
         if self.training:
-            return self.run(self.prepare(images), self.training_projections(memo))
-        return self.run(self.prepare(images), memo.once("folded", self.folded_projections))
+            return self.run(self.prepare(images), self.training_projections(memo), memo)
+        return self.run(self.prepare(images), memo.once("folded", self.folded_projections), memo)
 
     @torch.no_grad()
     def save_adapter(self, folder: str | PathLike[str]) -> None:
@@ -94,7 +96,7 @@ def peft_layer(weight: Tensor, bias: Tensor | None, rank: int) -> Any:
     base = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     base.weight = nn.Parameter(weight, requires_grad=False)
     if bias is not None:
-        base.bias = nn.Parameter(bias.detach(), requires_grad=False)
+        base.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
     layer = Linear(base, "task", config=LoraConfig(r=rank), r=rank, lora_alpha=rank)
     layer.lora_A.requires_grad_(False)
     return layer

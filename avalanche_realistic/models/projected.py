@@ -58,12 +58,16 @@ class ProjectedClassifier(Classifier):
             for guard, layer in self.pairs()
         ]
 
-    def run(self, prepared: Tensor, routes: Sequence[Route], statistics: Any) -> Tensor:
+    def run(
+        self, prepared: Tensor, routes: Sequence[Route], statistics: Any, memo: Memo | None = None
+    ) -> Tensor:
         """The logits when the layers compute ``routes``, within a context of statistics."""
         with statistics, ExitStack() as stack:
             for layer, route in zip(self._layers, routes, strict=False):
                 stack.enter_context(overriding(vars(layer), forward=route))
-            features = self.encode(prepared)
+            features = self.by_rows(
+                lambda r: self.encode(prepared[r]), prepared, memo or Memo(), pieces=False
+            )
         if self.shared_head:
             return by_class_id(routes[-1](features), self.head.classes)
         return self.head(features)
@@ -83,13 +87,13 @@ class ProjectedClassifier(Classifier):
         prepared = self.prepare(images)
         if self.training:
             routes = [partial(guard.train_step, layer) for guard, layer in self.pairs()]
-            return self.run(prepared, routes, self.learning_statistics(images, 0.1))
+            return self.run(prepared, routes, self.learning_statistics(images, 0.1), memo)
 
         def under(task: int | None) -> Tensor:
             routes = memo.once(f"routes {task}", lambda: self.routes(task))
             if self.batch_statistics and len(images) > 1:
-                return self.run(prepared, routes, self.statistics.of_batch(0.0))
-            return self.run(prepared, routes, self.statistics.stored(memo.task))
+                return self.run(prepared, routes, self.statistics.of_batch(0.0), memo)
+            return self.run(prepared, routes, self.statistics.stored(memo.task), memo)
 
         if memo.task is not None or not self.task_classes:
             return under(memo.task)

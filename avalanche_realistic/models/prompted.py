@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from avalanche_realistic.models import vit
-from avalanche_realistic.models.classifier import Classifier, Memo, in_parts
+from avalanche_realistic.models.classifier import Classifier, Memo
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.state import Stateful
 
@@ -25,6 +25,8 @@ class Prompts(NamedTuple):
 
 class PromptPool(Stateful):
     """Called on a batch of queries, it gives their :class:`Prompts`."""
+
+    rows_per_task = 1  # what each of its growing tables gains
 
     def grow(self) -> None:
         """Start a task."""
@@ -46,21 +48,20 @@ class PromptedClassifier(Classifier):
         prepared = self.prepare.standard(images, augment=self.training)
         if self.prepare.augments:
             with torch.no_grad():
-                queries = torch.cat([self.encode(part) for part in in_parts(prepared)])
+                queries = self.by_rows(lambda rows: self.encode(prepared[rows]), prepared, memo)
         else:
             queries = self.cached_features(images, memo)
         memo.last["queries"] = queries
         front, prefixes = self.pool(queries)
 
-        def run(rows: Tensor) -> Tensor:
-            part = slice(int(rows[0]), int(rows[-1]) + 1)
+        def run(part: slice) -> Tensor:
             edits = {block: vit.BlockEdit(prefix[part]) for block, prefix in prefixes.items()}
             if front is None:
                 return vit.class_token(self.backbone, prepared[part], edits)
             tokens = vit.tokens(self.backbone, prepared[part], edits, front.shape[1], front[part])
             return self.backbone.fc_norm(tokens.mean(1))
 
-        return torch.cat([run(rows) for rows in in_parts(torch.arange(len(images)), images.device)])
+        return self.by_rows(run, prepared, memo)
 
 
 def checked_blocks(blocks: Sequence[int], backbone: Any, name: str) -> list[int]:

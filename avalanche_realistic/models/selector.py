@@ -9,6 +9,10 @@ from avalanche_realistic.models.state import Stateful
 _HIDDEN, _STEPS, _BATCH = 100, 300, 64
 
 
+def autoencoder_bytes(width: int) -> int:
+    return 4 * (2 * width * _HIDDEN + _HIDDEN + width + 1)
+
+
 def _errors(encoder: Tensor, decoder: Tensor, inputs: Tensor) -> Tensor:
     """Each row's mean squared error. The last column of a matrix is its bias."""
     hidden = F.linear(inputs, encoder[:, :-1], encoder[:, -1]).relu()

@@ -65,16 +65,19 @@ class Subspace(Stateful):
             return energies, free @ vectors, total
         return *ops.spectrum(self.free_part(columns.T).T, floor), total
 
-    def cover(self, columns: Tensor, threshold: float, one_short: bool = False) -> None:
+    def cover(
+        self, columns: Tensor, threshold: float, most: int | None = None, one_short: bool = False
+    ) -> None:
         """Protect the fewest further directions that hold ``threshold`` of the columns' energy.
 
+        :param most: A limit on their number.
         :param one_short: Stop one direction early, but not at none, as InfLoRA does at first.
         """
         energies, vectors, total = self.free_spectrum(columns)
         # The slack keeps a repeated update from adding a direction through rounding.
         needed = float(energies.sum()) - (1 - threshold) * total * (1 + 1e-9)
         count = ops.fewest_reaching(energies, needed)
-        self.protect(vectors[:, : max(1, count - 1) if one_short else count])
+        self.protect(vectors[:, : max(1, count - 1) if one_short else count][:, :most])
 
     def protect(self, vectors: Tensor) -> None:
         """Add directions from the free space."""

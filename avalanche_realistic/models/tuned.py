@@ -30,7 +30,8 @@ class TunedClassifier(Classifier):
     def logits(self, images: Tensor, memo: Memo) -> Tensor:
         if self.tuning_head is None:
             return super().logits(images, memo)
-        return self.tuning_head(self.encode(self.prepare(images)))
+        view = self.prepare(images)
+        return self.tuning_head(self.by_rows(lambda rows: self.encode(view[rows]), view, memo))
 
     def encode(self, prepared: Tensor) -> Tensor:
         return self.tuning(self.backbone, prepared)

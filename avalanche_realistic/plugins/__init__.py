@@ -27,6 +27,7 @@ from avalanche_realistic.plugins.ranpac import RanPACPlugin
 from avalanche_realistic.plugins.rapf import RAPFPlugin
 from avalanche_realistic.plugins.schedule import SchedulePlugin
 from avalanche_realistic.plugins.sd_lora import SDLoRAPlugin
+from avalanche_realistic.plugins.sizing import Plan, fit_to_budget
 from avalanche_realistic.plugins.task_models import TaskModelsPlugin
 from avalanche_realistic.plugins.trgp import TRGPPlugin
 from avalanche_realistic.plugins.wa import WAPlugin
@@ -54,6 +55,7 @@ __all__ = [
     "NCMPlugin",
     "OCMPlugin",
     "PatiencePlugin",
+    "Plan",
     "RAPFPlugin",
     "RanPACPlugin",
     "SDLoRAPlugin",
@@ -63,6 +65,7 @@ __all__ = [
     "Transforms",
     "WAPlugin",
     "ZeroShotPlugin",
+    "fit_to_budget",
     "load_state",
     "save_state",
 ]

@@ -15,6 +15,7 @@ from avalanche_realistic.models.state import GrowingRows
 from avalanche_realistic.ops.precision import wide
 from avalanche_realistic.ops.subspace import square_factor
 from avalanche_realistic.plugins.gpm import GPMPlugin, of_layer
+from avalanche_realistic.plugins.sizing import Plan
 
 
 def added_channels(retention: float, channels: int) -> int:
@@ -120,6 +121,14 @@ class APIPlugin(GPMPlugin):
 
     def make_guard(self, layer: Any) -> Guard:
         return ExpandingGuard(layer)
+
+    several_processes = False
+
+    def planned_layer(self, plan: Plan, outputs: int, size: int, kernel: int) -> int:
+        added = added_channels(0.0, size // kernel) * (plan.tasks - 1)
+        widest = size + added * kernel
+        basis = widest * min(widest // 2, plan.tasks * (self.max_directions or widest))
+        return 4 * (basis + added * (size // kernel + outputs * kernel))
 
     def build(self, backbone: nn.Module) -> Classifier:
         model: Any = super().build(backbone)

@@ -1,6 +1,6 @@
 """What every method shares: attaching to the user's model, and keeping Avalanche in step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from os import PathLike
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from avalanche_realistic.benchmarks.experiences import benchmark_of, classes_of
 from avalanche_realistic.messages import require_one_of
+from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import input_spec
 from avalanche_realistic.models.cache import FeatureCache
 from avalanche_realistic.models.classifier import Classifier, Memo
@@ -23,6 +24,7 @@ from avalanche_realistic.models.heads import MASKED, only_classes
 from avalanche_realistic.models.norms import batch_norms, overriding
 from avalanche_realistic.models.preprocess import Preprocess, Preprocessor, Transforms
 from avalanche_realistic.models.state import Stateful
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class MethodPlugin(SupervisedPlugin):
@@ -45,6 +47,9 @@ class MethodPlugin(SupervisedPlugin):
     model: Any = None
     paper_transforms = Transforms()
     masks_other_tasks = True  # whether the training loss sees only the current classes
+    size_option: str | None = None  # the argument that a memory budget sets
+    several_processes = False  # whether one run can span them
+    in_progress: tuple[str, ...] = ()  # attributes that steps build up, for resuming between epochs
     storage_kinds = dict.fromkeys(("classes", "old_classes", "_eval_classes"), "bookkeeping")
 
     def __init__(
@@ -66,12 +71,15 @@ class MethodPlugin(SupervisedPlugin):
         self.state.note(trained=[])  # the experiences so far, by their places in the stream
         self.classes: list[int] = []  # of the current experience
         self.old_classes: list[int] = []  # of those before it
-        self.memo = Memo(self.cache)
+        self.memo = Memo(self.cache, shared=True)
         self._workers = 0
         self._norms = ExitStack()
 
+    def check_backbone(self, backbone: nn.Module) -> None:
+        """Refuse a backbone that cannot work, saying what was found and what works."""
+
     def build(self, backbone: nn.Module) -> Classifier:
-        """The method's model around the user's. Refuse here a backbone that cannot work."""
+        """The method's model around the user's."""
         raise NotImplementedError
 
     def begin(self, strategy: Any) -> None:
@@ -94,6 +102,17 @@ class MethodPlugin(SupervisedPlugin):
     def finish(self, strategy: Any) -> None:
         """End the experience. The model is in evaluation mode."""
 
+    def sizes(self, plan: Plan) -> Sequence[int]:
+        """The values that ``size_option`` can usefully take, in rising order of memory."""
+        raise NotImplementedError
+
+    def resize(self, size: int) -> None:
+        setattr(self, str(self.size_option), size)
+
+    def planned_bytes(self, plan: Plan) -> int:
+        """The most that the method will hold after any task, or 0 if it cannot tell."""
+        return 0
+
     @property
     def leaks(self) -> list[str]:
         """The chosen options that let a prediction depend on more than its own image."""
@@ -110,9 +129,10 @@ class MethodPlugin(SupervisedPlugin):
             raise ValueError(f"{name} cannot share a strategy with a second method plugin.")
         if isinstance(strategy.model, Classifier):
             raise ValueError(f"{name} needs a plain backbone: pass this model's `.backbone`.")
-        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
-            raise RuntimeError(f"{name} runs in one process, but several were started.")
+        if parallel.processes() > 1 and not self.several_processes:
+            raise ValueError(f"{name} runs in one process, but several were started.")
         backbone = strategy.model
+        self.check_backbone(backbone)
         model = self.build(backbone)
         model.prepare = Preprocessor(input_spec(backbone), self.transforms, self.preprocess)
         is_wide = any(weight.dtype == torch.float64 for weight in backbone.parameters())
@@ -137,7 +157,7 @@ class MethodPlugin(SupervisedPlugin):
 
     def frozen_features(self, strategy: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """The features and labels of :meth:`batches`, cached, in chunks of about 1,000 rows."""
-        memo = Memo(self.cache)
+        memo = Memo(self.cache, shared=True)
         rows = ((self.model.frozen_features(x, memo), y) for x, y in self.batches(strategy))
         while chunk := list(islice(rows, max(1, 1024 // strategy.train_mb_size))):
             yield torch.cat([x for x, _ in chunk]), torch.cat([y for _, y in chunk])
@@ -185,7 +205,7 @@ class MethodPlugin(SupervisedPlugin):
         self.begin(strategy)
         self.model.train()
         self.sync_optimizer(strategy)
-        self.memo = Memo(self.cache)
+        self.memo = Memo(self.cache, shared=True)
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         if not self.takes_steps():
@@ -204,8 +224,11 @@ class MethodPlugin(SupervisedPlugin):
     def before_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         strategy.loss = self.loss(strategy).reshape(1)
 
+    def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        parallel.average_gradients(self.model.parameters())
+
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self.memo = Memo(self.cache)
+        self.memo = Memo(self.cache, shared=True)
         self.model.eval()
         self.finish(strategy)
         self.model.zero_grad()
@@ -221,7 +244,7 @@ class MethodPlugin(SupervisedPlugin):
 
     def before_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self.attach(strategy)
-        self.memo = Memo(self.cache)
+        self.memo = Memo(self.cache, shared=True)
 
     def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         self._eval_classes = classes_of(strategy.experience)
@@ -243,7 +266,7 @@ class MethodPlugin(SupervisedPlugin):
             strategy.mb_output = only_classes(strategy.mb_output, self._eval_classes)
 
     def after_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self.memo = Memo(self.cache)
+        self.memo = Memo(self.cache, shared=True)
 
 
 def method_of(strategy: Any) -> MethodPlugin:

@@ -71,6 +71,8 @@ class BiCPlugin(RehearsalPlugin):
     >>> plugin = BiCPlugin(memory_size=500)
     """
 
+    least_per_class = 2
+
     def __init__(
         self, *, held_out: float = 0.1, temperature: float = 2.0, **rehearsal: Any
     ) -> None:

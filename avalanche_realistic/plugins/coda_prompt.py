@@ -16,6 +16,7 @@ from avalanche_realistic.models.prompted import (
 from avalanche_realistic.models.state import GrowingRows
 from avalanche_realistic.ops.subspace import orthonormal_after
 from avalanche_realistic.plugins.prompting import PromptPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 def fresh_rows(old: Tensor, count: int) -> Tensor:
@@ -43,7 +44,7 @@ class CodaPool(PromptPool):
 
     def __init__(self, width: int, blocks: list[int], length: int, count: int, mu: float) -> None:
         super().__init__()
-        self.width, self.blocks, self.count, self.mu = width, blocks, count, mu
+        self.width, self.blocks, self.rows_per_task, self.mu = width, blocks, count, mu
         self.declare(
             "prompt",
             components=GrowingRows("prompt", len(blocks), length * width),
@@ -56,7 +57,9 @@ class CodaPool(PromptPool):
 
     def grow(self) -> None:
         for table in self._tables():
-            table.grow(torch.stack([fresh_rows(old, self.count) for old in table().unbind(1)], 1))
+            table.grow(
+                torch.stack([fresh_rows(old, self.rows_per_task) for old in table().unbind(1)], 1)
+            )
 
     def forward(self, queries: Tensor) -> Prompts:
         by_block = zip(self.blocks, *(table().unbind(1) for table in self._tables()), strict=True)
@@ -104,6 +107,11 @@ class CodaPromptPlugin(PromptPlugin):
         require_at_least(0, orthogonality=orthogonality)
         self.components_per_task, self.length = components_per_task, length
         self.blocks, self.orthogonality = blocks, orthogonality
+
+    size_option = "components_per_task"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(1, 10_000)
 
     def make_pool(self, backbone: Any) -> PromptPool:
         blocks = checked_blocks(self.blocks or range(len(backbone.blocks))[:5], backbone, "blocks")

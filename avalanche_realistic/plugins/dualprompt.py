@@ -14,6 +14,7 @@ from avalanche_realistic.models.prompted import (
 )
 from avalanche_realistic.models.state import GrowingRows
 from avalanche_realistic.plugins.prompting import PromptPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class DualPool(PromptPool):
@@ -84,6 +85,11 @@ class DualPromptPlugin(PromptPlugin):
         check_prefix_lengths(general_length=general_length, expert_length=expert_length)
         self.general_length, self.expert_length = general_length, expert_length
         self.general_blocks, self.expert_blocks = general_blocks, expert_blocks
+
+    size_option = "expert_length"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(2, 1000, 2)
 
     def make_pool(self, backbone: Any) -> PromptPool:
         depth, general, experts = len(backbone.blocks), self.general_blocks, self.expert_blocks

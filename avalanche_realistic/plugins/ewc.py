@@ -13,6 +13,7 @@ from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead, only_classes
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class EWCPlugin(MethodPlugin):
@@ -20,7 +21,8 @@ class EWCPlugin(MethodPlugin):
 
     Cross-entropy on the current classes, and a pull of each backbone weight towards its last
     value. Old head rows never move. Stores one anchor and one importance for each weight; old and
-    new importances are mixed by their shares of the classes.
+    new importances are mixed by their shares of the classes. The pull is capped at what one
+    step can follow without overshooting.
 
     :param strength: The loss gains this times Σ importance · (weight − anchor)².
     :param online: Read each sample once, by taking the importances from the training steps.
@@ -35,6 +37,11 @@ class EWCPlugin(MethodPlugin):
         require_at_least(0, strength=strength)
         self.strength, self.online = strength, online
         self._squares: Any = 0
+
+    in_progress = ("_squares",)
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return 3 * plan.trained + plan.head
 
     def build(self, backbone: nn.Module) -> Classifier:
         self.state.declare("model", anchor=torch.zeros(0), importance=torch.zeros(0))
@@ -54,11 +61,14 @@ class EWCPlugin(MethodPlugin):
         if self.online:
             self._squares = self._squares + parameters_to_vector(gradients).square()
         if len(self.state.anchor):
-            pull = (parameters_to_vector(weights) - self.state.anchor) * self.state.importance
+            # A stiffer pull would throw a weight past its anchor in one step, and diverge.
+            rate = max(group["lr"] for group in strategy.optimizer.param_groups)
+            stiffness = (2 * self.strength * self.state.importance).clamp_(max=1 / max(rate, 1e-30))
+            pull = (parameters_to_vector(weights) - self.state.anchor) * stiffness
             for gradient, part in zip(
                 gradients, pull.split([w.numel() for w in weights]), strict=True
             ):
-                gradient.add_(part.view(gradient.shape), alpha=2 * self.strength)
+                gradient.add_(part.view(gradient.shape))
 
     def _importance(self, strategy: Any) -> Tensor:
         if self.online:

@@ -8,6 +8,7 @@ from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class FinetunePlugin(MethodPlugin):
@@ -25,6 +26,11 @@ class FinetunePlugin(MethodPlugin):
     def __init__(self, *, freeze_backbone: bool = False, masked: bool = False, **shared: Any):
         super().__init__(**shared)
         self.freeze_backbone, self.masks_other_tasks = freeze_backbone, masked
+
+    several_processes = True
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return plan.head + (0 if self.freeze_backbone else plan.trained)
 
     def build(self, backbone: nn.Module) -> Classifier:
         head = LinearHead(feature_width(backbone), train_old=not self.masks_other_tasks)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
-from avalanche_realistic.models.gaussians import ClassGaussians
+from avalanche_realistic.models.gaussians import ClassGaussians, gaussian_bytes
 from avalanche_realistic.models.heads import MASKED, Head, by_class_id
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class GaussianHead(Head):
@@ -65,6 +66,11 @@ class GaussianPlugin(MethodPlugin):
         if not 0 <= shrinkage <= 1:
             raise ValueError(f"shrinkage is a share from 0 to 1, not {shrinkage}.")
         self.shrinkage = shrinkage
+
+    several_processes = True
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return plan.classes * gaussian_bytes(plan.width)
 
     def build(self, backbone: nn.Module) -> Classifier:
         return Classifier(backbone, GaussianHead(feature_width(backbone), self.shrinkage))

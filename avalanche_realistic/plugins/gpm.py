@@ -14,6 +14,7 @@ from avalanche_realistic.models.norms import batch_norms
 from avalanche_realistic.models.projected import ProjectedClassifier
 from avalanche_realistic.models.subspace import check_threshold, rising_threshold
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 T = TypeVar("T")
 
@@ -44,10 +45,14 @@ class GPMPlugin(MethodPlugin):
         tasks. TRGP's authors do so.
     :param batch_statistics: Normalise test images with their batch's statistics, as the published
         numbers do. This leaks the task, and results are marked.
+    :param max_directions: The most that a task adds to a basis, whatever the threshold asks.
     :param online: Read each sample once. The ``samples`` then come from a buffer that is charged.
 
     >>> plugin = GPMPlugin(threshold=[0.95, 0.99], samples=300)
     """
+
+    several_processes = True
+    in_progress = ("_fresh", "_anchors")
 
     def __init__(
         self,
@@ -60,6 +65,7 @@ class GPMPlugin(MethodPlugin):
         shared_head: bool | None = None,
         train_norms: bool = False,
         batch_statistics: bool = False,
+        max_directions: int | None = None,
         online: bool = False,
         **shared: Any,
     ) -> None:
@@ -72,6 +78,8 @@ class GPMPlugin(MethodPlugin):
         self.horizon, self.samples, self.layers = horizon, samples, layers
         self.shared_head, self.train_norms = shared_head, train_norms
         self.batch_statistics, self.online = batch_statistics, online
+        require_at_least(1, max_directions=max_directions)
+        self.max_directions = max_directions
         self._paused: list[Tensor] = []
         self._anchors: list[list[Tensor]] = []
 
@@ -84,6 +92,29 @@ class GPMPlugin(MethodPlugin):
 
     def adapt(self, strategy: Any, batch: tuple[Tensor, Tensor] | None) -> None:
         """Prepare a task after the first: from the first ``batch`` if online, else as needed."""
+
+    size_option = "max_directions"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(1, max(size for _, size, _ in self._shapes(plan)) + 1)
+
+    def planned_bytes(self, plan: Plan) -> int:
+        channels = sum(norm.num_features for norm in batch_norms(plan.backbone))
+        held = plan.trained + plan.head + 8 * channels * plan.tasks
+        buffer = self.online * min(self.samples, max(plan.samples)) * plan.exemplar
+        return held + buffer + sum(self.planned_layer(plan, *shape) for shape in self._shapes(plan))
+
+    def _shapes(self, plan: Plan) -> list[tuple[int, int, int]]:
+        """The outputs, inputs and kernel area behind each basis, the head's among them."""
+        shapes = [(plan.classes, plan.width, 1)] if plan.shares_classes or self.shared_head else []
+        layers: Any = choose_layers(plan.backbone, self.layers).values()
+        for layer in layers:
+            shape, groups = layer.weight.shape, getattr(layer, "groups", 1)
+            shapes += [(shape[0] // groups, shape[1:].numel(), shape[2:].numel())] * groups
+        return shapes
+
+    def planned_layer(self, plan: Plan, outputs: int, size: int, kernel: int) -> int:
+        return 4 * size * min(size, plan.tasks * (self.max_directions or size))
 
     def build(self, backbone: nn.Module) -> Classifier:
         model = ProjectedClassifier(backbone, choose_layers(backbone, self.layers), self.make_guard)
@@ -163,6 +194,7 @@ class GPMPlugin(MethodPlugin):
             self._anchors = [[w.detach().clone() for w in g.guarded(layer)] for g, layer in pairs]
 
     def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        super().after_backward(strategy)
         for guard, layer in self.model.pairs():
             guard.project_gradient(layer)
 
@@ -189,7 +221,9 @@ class GPMPlugin(MethodPlugin):
             columns = [input_columns(layer, guard.widened(inputs), most) for inputs in calls]
             share = rising_threshold(of_layer(self.thresholds, index), self.task, self.horizon)
             if columns:
-                guard.remember(torch.cat(columns, dim=1).chunk(len(guard.spaces)), share)
+                guard.remember(
+                    torch.cat(columns, dim=1).chunk(len(guard.spaces)), share, self.max_directions
+                )
         for parameter in self._paused:
             parameter.requires_grad_(True)
         self._paused, self._anchors = [], []

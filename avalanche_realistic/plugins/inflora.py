@@ -9,18 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models.classifier import Classifier, Memo, in_parts
+from avalanche_realistic.models import parallel
+from avalanche_realistic.models.classifier import Classifier, Memo
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.low_rank import (
     LowRankClassifier,
     Projection,
     peft_layer,
-    require_low_rank_target,
 )
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.subspace import Subspace, check_threshold, rising_threshold
 from avalanche_realistic.ops.precision import wide
 from avalanche_realistic.plugins.low_rank import LowRankPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 def free_directions(subspace: Subspace, moment: Tensor, rank: int) -> Tensor:
@@ -34,6 +35,7 @@ class InfLoRAClassifier(LowRankClassifier):
 
     down: Tensor  # blocks x ranks x width
     up: Tensor  # blocks x (keys and values) x ranks
+    in_progress = ("moments",)
 
     def __init__(self, backbone: Any) -> None:
         depth, width = len(backbone.blocks), backbone.embed_dim
@@ -65,7 +67,8 @@ class InfLoRAClassifier(LowRankClassifier):
         return list(zip(down, F.pad(up, (0, 0, self.width, 0)), strict=True))
 
     def training_projections(self, memo: Memo) -> list[Projection]:
-        layers = [partial(_split, layer) for layer in self.live] or self.folded_projections()
+        layers: list[Projection] = [partial(_split, layer) for layer in self.live]
+        layers = layers or self.folded_projections()
         return _recording(layers, self.moments) if self.moments else layers
 
     def no_moments(self) -> list[Tensor]:
@@ -77,8 +80,8 @@ class InfLoRAClassifier(LowRankClassifier):
         moments = self.no_moments()
         projections = _recording(self.folded_projections(), moments)
         for images in batches:
-            for part in in_parts(self.prepare.own(images)):
-                self.run(self.prepare.standard(part, augment=True), projections)
+            prepared = self.prepare.standard(self.prepare.own(images), augment=True)
+            self.run(prepared, projections, Memo(shared=True))
         return moments
 
 
@@ -89,7 +92,7 @@ def _split(layer: nn.Module, x: Tensor) -> Sequence[Tensor]:
 def _recording(projections: Sequence[Projection], moments: list[Tensor]) -> list[Projection]:
     def record(moment: Tensor, projection: Projection, x: Tensor) -> Sequence[Tensor]:
         tokens = x.detach().flatten(0, 1)
-        moment += wide(tokens.T @ tokens)
+        moment += wide(parallel.summed(tokens.T @ tokens))
         return projection(x)
 
     return [partial(record, *pair) for pair in zip(moments, projections, strict=True)]
@@ -107,6 +110,7 @@ class InfLoRAPlugin(LowRankPlugin):
     :param threshold: The share of the first task's input energy to protect.
     :param horizon: The expected number of tasks, over which the threshold rises towards 1 as in
         the paper. By default it stays constant.
+    :param max_directions: The most that a task adds to a basis, whatever the threshold asks.
     :param online: Read each sample once: A comes from the first batch, and the old directions
         are gathered while training. This is our variant, not the authors'.
 
@@ -121,16 +125,25 @@ class InfLoRAPlugin(LowRankPlugin):
         rank: int = 10,
         threshold: float = 0.95,
         horizon: int | None = None,
+        max_directions: int | None = None,
         online: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        require_at_least(1, rank=rank)
+        require_at_least(1, rank=rank, max_directions=max_directions)
+        self.max_directions = max_directions
         check_threshold(threshold, horizon)
         self.rank, self.threshold, self.horizon, self.online = rank, threshold, horizon, online
 
+    def resize(self, size: int) -> None:
+        self.rank, self.max_directions = size, 4 * size  # on ViT-B, no limit at the paper's rank
+
+    def planned_bytes(self, plan: Plan) -> int:
+        basis = min(plan.width // 2, plan.tasks * (self.max_directions or plan.width))
+        columns = basis + 3 * self.rank * plan.tasks
+        return plan.head + 4 * columns * plan.width * len(plan.backbone.blocks)
+
     def build(self, backbone: Any) -> Classifier:
-        require_low_rank_target(backbone, type(self).__name__)
         spaces = (Subspace(backbone.embed_dim, compact=True) for _ in backbone.blocks)
         self.state.declare("feature", subspaces=nn.ModuleList(spaces))
         return InfLoRAClassifier(backbone)
@@ -160,6 +173,7 @@ class InfLoRAPlugin(LowRankPlugin):
             self.model.moments = self.model.no_moments()
 
     def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        super().after_backward(strategy)
         for layer in self.model.live:  # the queries' rows start at zero, and stay there
             layer.lora_B.task.weight.grad[: self.model.width] = 0
 
@@ -169,5 +183,5 @@ class InfLoRAPlugin(LowRankPlugin):
         task = len(self.state.trained) - 1
         threshold = rising_threshold(self.threshold, task, self.horizon)
         for space, moment in zip(self.state.subspaces, moments or (), strict=False):
-            space.cover(moment, threshold, one_short=task == 0)
+            space.cover(moment, threshold, self.max_directions, one_short=task == 0)
         self.model.moments = None

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.plugins.finetune import FinetunePlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class JointPlugin(FinetunePlugin):
@@ -30,6 +31,10 @@ class JointPlugin(FinetunePlugin):
         self.only_last = only_last
         self.datasets: dict[int, Any] = {}
         self._waits = False
+
+    def planned_bytes(self, plan: Plan) -> int:
+        initial = 0 if self.only_last or self.freeze_backbone else plan.copy
+        return super().planned_bytes(plan) + initial + sum(plan.samples) * plan.exemplar
 
     def build(self, backbone: nn.Module) -> Classifier:
         model = super().build(backbone)

@@ -11,6 +11,7 @@ from avalanche_realistic.models.heads import cosines
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.prompted import PromptPool, Prompts
 from avalanche_realistic.plugins.prompting import PromptPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class L2PPool(PromptPool):
@@ -83,10 +84,16 @@ class L2PPlugin(PromptPlugin):
     def leaks(self) -> list[str]:
         return ["batch_voting"] if self.batch_voting else []
 
+    size_option = "pool_size"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(self.top_k, 100_000)
+
     def make_pool(self, backbone: Any) -> PromptPool:
         shape = self.pool_size, self.length, backbone.embed_dim
         return L2PPool(shape, self.top_k, self.pull, self.batch_voting)
 
     def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        super().after_backward(strategy)
         if self.clip_norm:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm)

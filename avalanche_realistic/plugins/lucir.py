@@ -39,6 +39,7 @@ class LUCIRPlugin(RehearsalPlugin):
     """
 
     teacher_has_head = False
+    in_progress = ("_arrivals", "_blank")
 
     def __init__(
         self, *, feature_weight: float = 5.0, margin: float = 0.5, rivals: int = 2, **rehearsal: Any

@@ -12,6 +12,7 @@ from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.teacher import Teacher
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class LwFPlugin(MethodPlugin):
@@ -33,6 +34,9 @@ class LwFPlugin(MethodPlugin):
         require_at_least(0, alpha=alpha)
         require_at_least(1e-6, temperature=temperature)
         self.alpha, self.temperature = alpha, temperature
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return plan.trained + plan.copy + 2 * plan.head
 
     def build(self, backbone: nn.Module) -> Classifier:
         model = Classifier(

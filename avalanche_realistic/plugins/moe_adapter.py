@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models import clip
-from avalanche_realistic.models.classifier import Classifier, Memo, in_parts
+from avalanche_realistic.models.classifier import Classifier, Memo
 from avalanche_realistic.models.experts import Experts
 from avalanche_realistic.models.heads import by_class_id
 from avalanche_realistic.models.preprocess import Transforms
-from avalanche_realistic.models.selector import Selector
+from avalanche_realistic.models.selector import Selector, autoencoder_bytes
 from avalanche_realistic.models.text_classifier import TextClassifier
+from avalanche_realistic.plugins.sizing import Plan
 from avalanche_realistic.plugins.zero_shot import TextPlugin
 
 
@@ -52,8 +53,10 @@ class MixtureClassifier(TextClassifier):
 
     def _image(self, images: Tensor, router: int) -> Tensor:
         additions = [partial(experts, router=router) for experts in self.image_experts]
-        parts = in_parts(self.prepare(images))
-        return torch.cat([clip.encode_images(self.backbone, part, additions) for part in parts])
+        view = self.prepare(images)
+        return self.by_rows(
+            lambda r: clip.encode_images(self.backbone, view[r], additions), view, Memo()
+        )
 
     def _scores(self, images: Tensor, router: int, memo: Memo) -> Tensor:
         text = memo.once(f"text {router}", lambda: self._text(self.head.named, router))
@@ -100,6 +103,7 @@ class MoEAdapterPlugin(TextPlugin):
 
     paper_template = "a bad photo of a {}."
     paper_transforms = Transforms(scale=(0.9, 1.0), crop_interpolation="bicubic")
+    in_progress = ("_gathered",)
     masks_other_tasks = False  # the model scores only the current classes
 
     def __init__(
@@ -127,9 +131,25 @@ class MoEAdapterPlugin(TextPlugin):
         self.storage_kinds = {"_extractor": "bookkeeping"}
         self._gathered: list[Tensor] = []
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def check_backbone(self, backbone: nn.Module) -> None:
         clip.require_clip(backbone, type(self).__name__, transformers=True)
 
+    size_option = "rank"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(1, 4096)
+
+    def planned_bytes(self, plan: Plan) -> int:
+        widths = [width for tower in clip.tower_widths(plan.backbone) for width in tower]
+        routers = plan.tasks if self.task_routers else 1
+        numbers = sum((2 * self.rank + 1 + 2 * routers) * width + self.rank for width in widths)
+        selector = (
+            plan.tasks * autoencoder_bytes(plan.width)
+            + 4 * self.online * max(plan.samples) * plan.width
+        )
+        return 4 * self.experts * numbers + self.task_routers * selector
+
+    def build(self, backbone: nn.Module) -> Classifier:
         def make_experts(width: int) -> Experts:
             return Experts(width, self.experts, self.top_k, self.rank, self.dropout)
 

@@ -8,6 +8,7 @@ from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import MeanHead
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class NCMPlugin(MethodPlugin):
@@ -18,6 +19,11 @@ class NCMPlugin(MethodPlugin):
 
     >>> plugin = NCMPlugin()
     """
+
+    several_processes = True
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return 4 * plan.classes * plan.width
 
     def build(self, backbone: nn.Module) -> Classifier:
         return Classifier(backbone, MeanHead(feature_width(backbone)))

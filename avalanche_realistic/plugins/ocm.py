@@ -15,6 +15,7 @@ from avalanche_realistic.models.teacher import Teacher
 from avalanche_realistic.ops import images as ops
 from avalanche_realistic.plugins.optimizer_state import KeptOptimizerState
 from avalanche_realistic.plugins.reservoir import ReservoirPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 _TEMPERATURE = 0.07
 
@@ -79,6 +80,12 @@ class OCMPlugin(ReservoirPlugin):
         super().__init__(memory_size=memory_size, replay_size=replay_size, **shared)
         require_at_least(1, projection_size=projection_size)
         self.projection_size = projection_size
+
+    def planned_bytes(self, plan: Plan) -> int:
+        projector = 4 * (plan.width + 1) * self.projection_size
+        counters = 4 * (len(list(plan.backbone.parameters())) + 3)
+        adam = 2 * (plan.trained + plan.head + projector) + counters
+        return super().planned_bytes(plan) + plan.copy + plan.head + 2 * projector + adam
 
     def build(self, backbone: nn.Module) -> Classifier:
         if (width := feature_width(backbone)) <= self.projection_size:

@@ -28,6 +28,8 @@ class PatiencePlugin(SupervisedPlugin):
     >>> plugin = PatiencePlugin(patience=5, factor=3, floor=1e-3)
     """
 
+    in_progress = ("_best", "_waited", "_done", "_weights")
+
     def __init__(
         self,
         *,
@@ -62,7 +64,7 @@ class PatiencePlugin(SupervisedPlugin):
         dataset = benchmark_of(experience).valid_stream[experience.current_experience].dataset
         # Shuffled, since a model may normalise with its batch's statistics.
         order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))
-        memo, total = Memo(method.cache, task=-1), 0.0
+        memo, total = Memo(method.cache, task=-1, shared=True), 0.0
         with method.model.evaluating():
             for images, labels in method.batches(strategy, dataset.eval().subset(order.tolist())):
                 logits = only_classes(method.model.logits(images, memo), method.classes)
@@ -90,4 +92,4 @@ class PatiencePlugin(SupervisedPlugin):
     def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         for group, rate in zip(strategy.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate
-        self._weights = None
+        self._weights, self._sum = None, 0.0

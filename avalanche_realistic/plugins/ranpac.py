@@ -1,5 +1,7 @@
 """RanPAC: ridge regression on random projections of frozen features."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Literal
 
 import torch
@@ -15,6 +17,7 @@ from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.ridge_head import RidgeHead
 from avalanche_realistic.models.tuned import TunedClassifier
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan, module_bytes
 
 RIDGES = [10.0**exponent for exponent in range(-8, 9)]
 _UNSEARCHED_RIDGE = 1e4  # until an experience has two samples to search on
@@ -41,6 +44,7 @@ class RanPACPlugin(MethodPlugin):
     """
 
     paper_transforms = Transforms(scale=(0.05, 1.0), flip=True)
+    several_processes = True
 
     def __init__(
         self,
@@ -68,9 +72,34 @@ class RanPACPlugin(MethodPlugin):
         self.tuning, self.projection_size, self.ridge = tuning, projection_size, ridge
         self.online, self.adapter_rank, self.dual, self.seed = online, adapter_rank, dual, seed
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def check_backbone(self, backbone: nn.Module) -> None:
         if self.tuning != "none":
             vit.require_plain(backbone, "RanPAC's tuning (tuning='none' takes any backbone)")
+
+    def _make_tuning(self, backbone: nn.Module) -> nn.Module:
+        if self.tuning == "ssf":
+            return ScaleShiftTuning(backbone)
+        return AdapterTuning(backbone, self.adapter_rank)
+
+    size_option = "projection_size"
+
+    def sizes(self, plan: Plan) -> Sequence[int]:
+        # A projection narrower than the features does worse than none.
+        return [0, *range(plan.width, 100_000)]
+
+    def planned_bytes(self, plan: Plan) -> int:
+        size, width = self.projection_size, plan.width
+        side = size or width
+        early = max(
+            (n for n in accumulate(plan.samples) if self.dual and n <= size // 2), default=0
+        )
+        searched = max(plan.samples) if self.online and self.ridge is None else 0
+        with torch.device("meta"):
+            tuning = 0 if self.tuning == "none" else module_bytes(self._make_tuning(plan.backbone))
+        sums = 2 * side * (side + 1) + 4 * side * plan.classes
+        return tuning + sums + 4 * width * (size + early + searched) + 8 * early
+
+    def build(self, backbone: nn.Module) -> Classifier:
         seed = torch.initial_seed() if self.seed is None else self.seed
         ridge = _UNSEARCHED_RIDGE if self.ridge is None else self.ridge
         width = feature_width(backbone)
@@ -80,9 +109,7 @@ class RanPACPlugin(MethodPlugin):
         if self.tuning == "none":
             return Classifier(backbone, head)
         self.cache = FeatureCache()  # no other run has these weights, so the disk is no use
-        if self.tuning == "ssf":
-            return TunedClassifier(backbone, head, ScaleShiftTuning(backbone))
-        return TunedClassifier(backbone, head, AdapterTuning(backbone, self.adapter_rank))
+        return TunedClassifier(backbone, head, self._make_tuning(backbone))
 
     def takes_steps(self) -> bool:
         return self.tuning != "none" and not self.model.tuned

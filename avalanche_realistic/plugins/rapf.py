@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models import clip
 from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier, Memo
-from avalanche_realistic.models.gaussians import ClassGaussians
+from avalanche_realistic.models.gaussians import ClassGaussians, gaussian_bytes
 from avalanche_realistic.models.text_classifier import TextClassifier
 from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.plugins.sizing import Plan
 from avalanche_realistic.plugins.zero_shot import TextPlugin
 
 
@@ -87,8 +87,10 @@ class RAPFPlugin(TextPlugin):
         self.pair_distance, self.fusion_bias = pair_distance, fusion_bias
         self._task: dict[str, Any] = {}  # what the current task needs, dropped when it ends
 
+    def planned_bytes(self, plan: Plan) -> int:
+        return 4 * plan.width**2 + plan.classes * gaussian_bytes(plan.width)
+
     def build(self, backbone: nn.Module) -> Classifier:
-        clip.require_clip(backbone, type(self).__name__)
         self.state.declare("feature", gaussians=ClassGaussians(feature_width(backbone)))
         return AdaptedClassifier(backbone)
 

@@ -16,6 +16,7 @@ from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.teacher import Teacher, distillation
 from avalanche_realistic.ops.herding import herd
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 def _collate(samples: list[Any]) -> Any:
@@ -88,6 +89,23 @@ class RehearsalPlugin(MethodPlugin):
 
     def make_model(self, backbone: nn.Module, head: Any) -> Classifier:
         return Classifier(backbone, head, frozen=False)
+
+    in_progress: tuple[str, ...] = ("_arrivals",)
+    least_per_class = 1
+    size_option = "memory_size"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(
+            self.least_per_class * plan.classes, max(sum(plan.samples), 2 * plan.classes) + 1
+        )
+
+    def planned_bytes(self, plan: Plan) -> int:
+        stored = self.per_class * plan.classes if self.per_class else self.memory_size
+        heads = 3 * plan.head + 16  # the model's, the teacher's, and class means or a correction
+        return plan.trained + plan.copy + heads + stored * plan.exemplar
+
+    def resize(self, size: int) -> None:
+        self.memory_size, self.per_class = size, None
 
     def build(self, backbone: nn.Module) -> Classifier:
         head = self.make_head(feature_width(backbone))

@@ -10,6 +10,7 @@ from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.exemplars import Exemplars
 from avalanche_realistic.models.heads import CosineHead
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class ReservoirPlugin(MethodPlugin):
@@ -26,6 +27,14 @@ class ReservoirPlugin(MethodPlugin):
         require_at_least(1, memory_size=memory_size, replay_size=replay_size)
         self.memory_size, self.replay_size = memory_size, replay_size
         self.state.declare("image", exemplars=Exemplars())
+
+    size_option = "memory_size"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(1, sum(plan.samples) + 1)
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return plan.trained + plan.head + self.memory_size * plan.exemplar
 
     def build(self, backbone: nn.Module) -> Classifier:
         head = CosineHead(feature_width(backbone), train_old=True, scale=10.0)

@@ -13,11 +13,11 @@ from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.low_rank import (
     LowRankClassifier,
     Projection,
-    require_low_rank_target,
 )
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.state import GrowingRows
 from avalanche_realistic.plugins.low_rank import LowRankPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class SDLoRAClassifier(LowRankClassifier):
@@ -69,7 +69,7 @@ class SDLoRAClassifier(LowRankClassifier):
     def training_projections(self, memo: Memo) -> list[Projection]:
         scales = self._scales(memo.once("normalisers", self._normalisers))
         old = len(self.down.fixed)
-        branches = [(self.down.live, self.up.live, scales[old:])]
+        branches: list[tuple[Tensor, ...]] = [(self.down.live, self.up.live, scales[old:])]
         if old:  # kept apart, so that no gradient is computed for the fixed factors
             branches.append((self.down.fixed, self.up.fixed, scales[:old]))
         by_block = [zip(*(part.unbind(1) for part in b), strict=True) for b in branches]
@@ -104,14 +104,18 @@ class SDLoRAPlugin(LowRankPlugin):
     def __init__(self, *, rank: int | list[int] = 10, magnitude: float = 1.0, **shared: Any):
         super().__init__(**shared)
         self.rank, self.magnitude = rank, magnitude
-        self._schedule = [rank] if isinstance(rank, int) else list(rank)
-        require_at_least(1, rank=min(self._schedule, default=0))
+        require_at_least(1, rank=rank if isinstance(rank, int) else min(rank, default=0))
+
+    def _rank_of(self, task: int) -> int:
+        return self.rank if isinstance(self.rank, int) else self.rank[min(task, len(self.rank) - 1)]
+
+    def planned_bytes(self, plan: Plan) -> int:
+        ranks = sum(map(self._rank_of, range(plan.tasks)))
+        return plan.head + 4 * (4 * ranks * plan.width * len(plan.backbone.blocks) + plan.tasks)
 
     def build(self, backbone: Any) -> Classifier:
-        require_low_rank_target(backbone, type(self).__name__)
         return SDLoRAClassifier(backbone)
 
     def begin(self, strategy: Any) -> None:
         super().begin(strategy)
-        task = min(len(self.model.ranks), len(self._schedule) - 1)
-        self.model.open(self._schedule[task], self.magnitude)
+        self.model.open(self._rank_of(len(self.model.ranks)), self.magnitude)

@@ -9,6 +9,7 @@ from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier, Memo
 from avalanche_realistic.models.heads import LinearHead, only_classes
 from avalanche_realistic.plugins.base import MethodPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 class TaskEnsemble(Classifier):
@@ -72,6 +73,9 @@ class TaskModelsPlugin(MethodPlugin):
 
     >>> plugin = TaskModelsPlugin()
     """
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return plan.trained + plan.tasks * plan.copy + plan.head
 
     def build(self, backbone: nn.Module) -> Classifier:
         return TaskEnsemble(backbone)

@@ -13,6 +13,7 @@ from avalanche_realistic.models.guards import Guard
 from avalanche_realistic.models.state import GrowingRows
 from avalanche_realistic.ops.subspace import fewest_reaching, square_factor
 from avalanche_realistic.plugins.gpm import GPMPlugin
+from avalanche_realistic.plugins.sizing import Plan
 
 
 def trust_region(gradient: Tensor, bases: Sequence[Tensor], least: float, most: int) -> list[int]:
@@ -28,6 +29,8 @@ class ScalingGuard(Guard):
     members: Tensor  # tasks x groups x columns: which belong to the task
     scalings: GrowingRows  # every Q − I, flattened, in the order of `regions`
     regions: list[list[tuple[int, int]]]  # for each task, its (group, old task) pairs
+
+    in_progress = ("derived",)
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
@@ -81,14 +84,14 @@ class ScalingGuard(Guard):
         terms = [inputs @ b @ scaling.T @ wb.T for _, b, wb, scaling in self._terms(layer, -1)]
         return sum(terms[1:], terms[0]) if terms else None
 
-    def remember(self, columns: list[Tensor], threshold: float) -> None:
+    def remember(self, columns: list[Tensor], threshold: float, most: int | None = None) -> None:
         chosen = []
         for space, own in zip(self.spaces, map(square_factor, columns), strict=True):
             energies, vectors, total = space.free_spectrum(own)
             old = space.rank
             scores = torch.cat([(space.basis.to(own).T @ own).square().sum(1), energies])
             ranked = scores.argsort(descending=True, stable=True)
-            best = ranked[: fewest_reaching(scores[ranked], threshold * total)]
+            best = ranked[: fewest_reaching(scores[ranked], threshold * total)][:most]
             space.protect(vectors[:, : int((best >= old).sum())])
             chosen.append(best)
         grown = max(space.rank for space in self.spaces) - self.members.shape[2]
@@ -122,6 +125,14 @@ class TRGPPlugin(GPMPlugin):
 
     def make_guard(self, layer: Any) -> Guard:
         return ScalingGuard(layer)
+
+    several_processes = False
+
+    def planned_layer(self, plan: Plan, outputs: int, size: int, kernel: int) -> int:
+        side = min(size, self.max_directions or size)
+        scalings = sum(min(task, self.most_trusted) for task in range(plan.tasks)) * side**2
+        members = plan.tasks * min(size, plan.tasks * side)
+        return super().planned_layer(plan, outputs, size, kernel) + 4 * scalings + members
 
     def build(self, backbone: nn.Module) -> Classifier:
         model: Any = super().build(backbone)

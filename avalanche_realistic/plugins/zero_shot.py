@@ -36,6 +36,9 @@ class TextPlugin(MethodPlugin):
         if "{}" not in self.template:
             raise ValueError(f"The template {self.template!r} needs {{}} for the class's name.")
 
+    def check_backbone(self, backbone: nn.Module) -> None:
+        clip.require_clip(backbone, type(self).__name__)
+
     def _name_classes(self, experience: Any) -> None:
         if self.model.head.named:
             return
@@ -73,7 +76,6 @@ class ZeroShotPlugin(TextPlugin):
     """
 
     def build(self, backbone: nn.Module) -> Classifier:
-        clip.require_clip(backbone, type(self).__name__)
         return TextClassifier(backbone)
 
     def takes_steps(self) -> bool:

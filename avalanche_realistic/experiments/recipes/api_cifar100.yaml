@@ -7,3 +7,4 @@ options: {horizon: 20, max_columns: [20184, 14400, 2500]}
 published:
   last_accuracy: 0.814
   source: Liang and Li, CVPR 2023, with --options.batch_statistics true
+  needs: {options: {batch_statistics: true}}

@@ -7,3 +7,4 @@ options:
 published:
   last_accuracy: 0.7545
   source: Smith et al., CVPR 2023, arXiv:2211.13218, on their own 80/20 split
+  comparable: false  # the split of the images is not ours

@@ -7,3 +7,4 @@ options: {horizon: 10, max_columns: [20184, 14400, 2500]}
 published:
   last_accuracy: 0.7248
   source: Saha et al., ICLR 2021, arXiv:2103.09762, with --options.batch_statistics true
+  needs: {options: {batch_statistics: true}}

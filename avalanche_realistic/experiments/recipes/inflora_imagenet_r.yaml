@@ -10,3 +10,4 @@ options:
 published:
   last_accuracy: 0.7565
   source: Liang and Li, CVPR 2024, arXiv:2404.00228, on their own 80/20 split
+  comparable: false  # the split of the images is not ours

@@ -9,3 +9,4 @@ options:
 published:
   last_accuracy: 0.779
   source: McDonnell et al., NeurIPS 2023, arXiv:2307.02251, on their own 80/20 split
+  comparable: false  # the split of the images is not ours

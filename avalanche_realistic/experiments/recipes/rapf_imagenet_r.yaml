@@ -6,3 +6,4 @@ options: {beta: 1, classes_per_step: 5, pair_distance: 0.65, fusion_bias: 0.7, s
 published:
   last_accuracy: 0.8028
   source: Huang et al., ECCV 2024, arXiv:2407.14143, on their own 80/20 split
+  comparable: false  # the split of the images is not ours

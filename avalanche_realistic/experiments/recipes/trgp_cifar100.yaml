@@ -7,3 +7,4 @@ options: {horizon: 10, max_columns: [20184, 14400, 2500]}
 published:
   last_accuracy: 0.7446
   source: Lin et al., ICLR 2022, arXiv:2202.02931, with --options.batch_statistics true
+  needs: {options: {batch_statistics: true, train_norms: true}}

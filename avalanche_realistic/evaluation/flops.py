@@ -1,0 +1,50 @@
+"""PyTorch's FLOP counter, with the operations that it leaves out. A multiply-add counts 2."""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import (
+    flop_registry,
+    sdpa_backward_flop_count,
+    sdpa_flop_count,
+)
+
+aten = torch.ops.aten
+
+
+def _cubic(factor: float) -> Any:
+    """The textbook cost of factorising an m x n matrix: ``factor`` · m · n · min(m, n)."""
+    return lambda a, *_, **__: int(factor * math.prod(a.shape) * min(a.shape[-2:]))
+
+
+_FORMULAS = {
+    **flop_registry,
+    aten.addmm_: flop_registry[aten.addmm],
+    aten._scaled_dot_product_flash_attention_for_cpu: (
+        lambda q, k, v, *_, **__: sdpa_flop_count(q.shape, k.shape, v.shape)
+    ),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+        lambda g, q, k, v, *_, **__: sdpa_backward_flop_count(g.shape, q.shape, k.shape, v.shape)
+    ),
+    aten.linalg_solve_triangular: lambda a, b, *_, **__: a.shape[-1] * b.numel(),
+    aten.linalg_cholesky_ex: _cubic(1 / 3),
+    aten.linalg_qr: _cubic(4),
+    aten._linalg_eigh: _cubic(9),
+    aten._linalg_svd: _cubic(21),
+}
+
+
+class FlopCounter(TorchDispatchMode):
+    """Adds up the formulas of ``torch.utils.flop_counter``, without its hooks on every module."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := _FORMULAS.get(func._overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result

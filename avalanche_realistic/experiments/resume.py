@@ -1,0 +1,143 @@
+"""A run's checkpoints: one after each task, and one between epochs every so often."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from torch import nn
+
+from avalanche_realistic.benchmarks import Benchmark
+from avalanche_realistic.models import parallel
+from avalanche_realistic.plugins import load_state, save_state, tensor_file
+from avalanche_realistic.plugins.base import method_of
+from avalanche_realistic.plugins.checkpoint import restore, state_of
+
+STATE, PREVIOUS, EPOCH = (f"{name}.safetensors" for name in ("state", "previous", "epoch"))
+
+
+def _owners(strategy: Any) -> Iterator[tuple[str, Any]]:
+    """Every plugin and module that declares ``in_progress`` attributes, under a stable name."""
+    plugin = method_of(strategy)
+    named = [(type(other).__name__, other) for other in strategy.plugins]
+    named += [
+        *plugin.model.named_modules(prefix="model"),
+        *plugin.state.named_modules(prefix="state"),
+    ]
+    return ((name, owner) for name, owner in named if getattr(owner, "in_progress", ()))
+
+
+def _is_modules(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(next(iter(value.values()), None), nn.Module)
+
+
+class Checkpoints(SupervisedPlugin):
+    """Saves and restores a run. It must be the strategy's first plugin.
+
+    A task is resumed by beginning it again from its seed, which rebuilds all that it starts with,
+    and then loading what its steps had changed.
+
+    :param interval: The least seconds between two checkpoints within a task.
+    """
+
+    storage_kinds = {"_reads": "bookkeeping"}
+
+    def __init__(self, folder: Path, benchmark: Benchmark, interval: float) -> None:
+        super().__init__()
+        self.folder, self.interval = folder, interval
+        self._reads = [task.reads for task in benchmark.task_images["train"]]
+        self.enabled = True
+        self.resumed_seconds = 0.0
+
+    def load(self, strategy: Any) -> Any:
+        """Restore the newest whole checkpoint of a finished task, and return its record."""
+        for path in (self.folder / STATE, self.folder / PREVIOUS):
+            try:
+                if path.exists():
+                    return load_state(strategy, path)
+            except tensor_file.DamagedCheckpoint as error:
+                warnings.warn(f"{error} Going on from the checkpoint before it.", stacklevel=2)
+                self._damaged = path
+        return None
+
+    _damaged: Path | None = None
+
+    def save(self, strategy: Any, record: Any) -> None:
+        if not (self.enabled and parallel.is_main()):
+            return
+        state = self.folder / STATE
+        if state.exists() and state != self._damaged:
+            state.replace(self.folder / PREVIOUS)
+        self._damaged = None
+        save_state(strategy, state, record)
+        (self.folder / EPOCH).unlink(missing_ok=True)
+
+    def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._started = self._saved = time.perf_counter()
+
+    def before_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        clock, path = strategy.clock, self.folder / EPOCH
+        if clock.train_exp_epochs >= strategy.train_epochs:  # the epochs before resuming count
+            strategy.stop_training()
+        elif clock.train_exp_epochs == 0:
+            try:
+                if path.exists():
+                    self._restore_epoch(strategy, tensor_file.read(path, strategy.device))
+            except tensor_file.DamagedCheckpoint as error:
+                warnings.warn(f"{error} This task starts again.", stacklevel=2)
+        elif time.perf_counter() - self._saved >= self.interval and not strategy._stop_training:
+            if self.enabled and parallel.is_main():
+                tensor_file.write(path, self._epoch_state(strategy))
+            self._saved = time.perf_counter()
+
+    def _epoch_state(self, strategy: Any) -> dict[str, Any]:
+        def plain(value: Any) -> Any:
+            return {k: m.state_dict() for k, m in value.items()} if _is_modules(value) else value
+
+        optimizer, device = strategy.optimizer, torch.get_device_module(strategy.device)
+        return {
+            **state_of(strategy),
+            "in progress": {
+                name: {
+                    attribute: plain(getattr(owner, attribute)) for attribute in owner.in_progress
+                }
+                for name, owner in _owners(strategy)
+            },
+            "optimizer": {
+                n: optimizer.state.get(p, {}) for n, p in strategy.model.named_parameters()
+            },
+            "rates": [group["lr"] for group in optimizer.param_groups],
+            "random": [torch.get_rng_state(), getattr(device, "get_rng_state", lambda: None)()],
+            "device": strategy.device.type,
+            "reads": self._reads[strategy.clock.train_exp_counter],
+            "seconds": time.perf_counter() - self._started,
+        }
+
+    def _restore_epoch(self, strategy: Any, state: dict[str, Any]) -> None:
+        if state["clock"]["train_exp_counter"] != strategy.clock.train_exp_counter:
+            return
+        restore(strategy, state, self.folder / EPOCH)
+        method_of(strategy).sync_optimizer(strategy)
+        for name, owner in _owners(strategy):
+            for attribute, value in state["in progress"][name].items():
+                if _is_modules(held := getattr(owner, attribute)):
+                    for key, module in held.items():
+                        module.load_state_dict(value[key])
+                else:
+                    setattr(owner, attribute, value)
+        optimizer = strategy.optimizer
+        for name, parameter in strategy.model.named_parameters():
+            saved = state["optimizer"][name].items()
+            optimizer.state[parameter] = {k: v.cpu() if k == "step" else v for k, v in saved}
+        for group, rate in zip(optimizer.param_groups, state["rates"], strict=True):
+            group["lr"] = rate
+        on_host, on_device = state["random"]
+        torch.set_rng_state(on_host.cpu())
+        if on_device is not None and state["device"] == strategy.device.type:
+            torch.get_device_module(strategy.device).set_rng_state(on_device.cpu())
+        self._reads[strategy.clock.train_exp_counter].copy_(state["reads"])
+        self._started -= state["seconds"]
+        self.resumed_seconds += state["seconds"]

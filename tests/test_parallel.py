@@ -1,0 +1,71 @@
+"""Two gloo processes under torchrun, against one. The file is also the processes' program."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import backbone_named, probe_images, result
+from torch.testing import assert_close
+
+from avalanche_realistic.cli import main
+from avalanche_realistic.experiments import assemble, processes
+from avalanche_realistic.experiments.loading import load_model
+
+# Plain SGD, since Adam would turn the rounding of a zero gradient into a full step.
+STEPS = "--epochs 2 --batch-size 3 --optimizer.name SGD --optimizer.lr 0.02 --checkpoint-every 0"
+RUNS = {
+    "ranpac": f"--method ranpac --options.tuning ssf --options.projection_size 50 {STEPS}"
+    " --options.ridge 10",
+    "coda_prompt": f"--method coda_prompt {STEPS}",
+    "inflora": f"--method inflora {STEPS}",
+    "inflora_online": "--method inflora --online --optimizer.name SGD --optimizer.lr 0.02",
+    "gpm": f"--method gpm {STEPS} --batch-size 8",
+    **{
+        name: f"--method {name} {STEPS}"
+        for name in ("l2p", "dualprompt", "sd_lora", "joint", "ncm", "gaussian")
+    },
+}
+
+
+def test_two_processes_match_one_and_other_methods_refuse(command):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    loopback = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    done = subprocess.run(
+        [*launch, *loopback, __file__, *command], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "WAPlugin runs in one process" in json.loads(Path("refusal").read_text())
+    for name, options in RUNS.items():
+        assert main([*command, *options.split(), "--out", f"one/{name}"]) == 0
+        one, two = result(f"one/{name}"), result(f"two/{name}")
+        assert (two["processes"], two["accuracy_matrix"]) == (2, one["accuracy_matrix"]), name
+        assert two["memory_after_task"] == one["memory_after_task"], name
+        logits = [load_model(f"{folder}/{name}")(probe_images()) for folder in ("one", "two")]
+        assert_close(*logits, atol=2e-3, rtol=1e-3, msg=lambda text, name=name: f"{name}: {text}")
+    flops = [
+        result(f"{folder}/coda_prompt")["compute"]["training_flops"] for folder in ("one", "two")
+    ]
+    assert flops[1] == pytest.approx(flops[0], rel=0.3)  # the work was shared, not repeated
+
+
+if __name__ == "__main__":
+    assemble.create_backbone = backbone_named
+    with processes.joined(torch.device("cpu")):
+        for name, options in RUNS.items():
+            assert main([*sys.argv[1:], *options.split(), "--out", f"two/{name}"]) == 0
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            assert main([*sys.argv[1:], "--method", "wa", "--out", "wa"]) == 2
+        if torch.distributed.get_rank() == 0:
+            Path("refusal").write_text(json.dumps(errors.getvalue()))
