@@ -7,14 +7,22 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
-from helpers import backbone_named, probe_images, result
+from helpers import (
+    backbone_named,
+    naive,
+    probe_images,
+    result,
+    tiny_vit,
+    train_and_test,
+    upstream_benchmark,
+)
 from torch.testing import assert_close
 
 from avalanche_realistic.cli import main
 from avalanche_realistic.experiments import assemble, processes
 from avalanche_realistic.experiments.loading import load_model
+from avalanche_realistic.plugins import CodaPromptPlugin
 
 # Plain SGD, since Adam would turn the rounding of a zero gradient into a full step.
 STEPS = "--epochs 2 --batch-size 3 --optimizer.name SGD --optimizer.lr 0.02 --checkpoint-every 0"
@@ -57,7 +65,17 @@ def test_two_processes_match_one_and_other_methods_refuse(command):
     flops = [
         result(f"{folder}/coda_prompt")["compute"]["training_flops"] for folder in ("one", "two")
     ]
-    assert flops[1] == pytest.approx(flops[0], rel=0.3)  # the work was shared, not repeated
+    assert 1 <= flops[1] / flops[0] < 1.5  # only the pool and single images are computed twice
+    assert_close(torch.tensor(json.loads(Path("upstream").read_text())), on_avalanches_benchmark())
+
+
+def on_avalanches_benchmark():
+    """Its loaders would give each process other samples."""
+    model = tiny_vit()
+    strategy = naive(model, CodaPromptPlugin(), optimizer=torch.optim.SGD(model.parameters(), 0.02))
+    samples = train_and_test(strategy, upstream_benchmark("nc"), tasks=[0]).scores[0, 0].samples
+    assert samples == 12
+    return strategy.model(probe_images()).detach()
 
 
 if __name__ == "__main__":
@@ -67,5 +85,7 @@ if __name__ == "__main__":
             assert main([*sys.argv[1:], *options.split(), "--out", f"two/{name}"]) == 0
         with contextlib.redirect_stderr(io.StringIO()) as errors:
             assert main([*sys.argv[1:], "--method", "wa", "--out", "wa"]) == 2
+        logits = on_avalanches_benchmark()
         if torch.distributed.get_rank() == 0:
+            Path("upstream").write_text(json.dumps(logits.tolist()))
             Path("refusal").write_text(json.dumps(errors.getvalue()))

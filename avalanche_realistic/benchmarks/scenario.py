@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,15 +43,20 @@ class TaskImages(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.targets)
 
+    def batch(self, rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """These samples' images as uint8, and their labels."""
+        images = np.empty((len(rows), 3, *self.size), dtype=np.uint8)
+        labels, reads = [self.targets[row] for row in rows], self.reads.numpy()
+        for image, row, label in zip(images, rows, labels, strict=True):
+            reads[row] += 1
+            pixels = fit(self._images[label].read(self._indices[row]), self.size)
+            if self.permutation is not None:
+                pixels = pixels.reshape(-1, pixels.shape[2])[self.permutation].reshape(pixels.shape)
+            image[:] = pixels.transpose(2, 0, 1)
+        return torch.from_numpy(images), torch.from_numpy(np.array(labels, dtype=np.int64))
+
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        label = self.targets[index]
-        self.reads.numpy()[index] += 1
-        pixels = fit(self._images[label].read(self._indices[index]), self.size)
-        if self.permutation is not None:
-            pixels = pixels.reshape(-1, pixels.shape[2])[self.permutation].reshape(pixels.shape)
-        image = np.empty((3, *self.size), dtype=np.float32)
-        np.divide(pixels.transpose(2, 0, 1), np.float32(255), out=image)
-        return torch.from_numpy(image), label
+        return self.batch([index])[0][0] / 255, self.targets[index]
 
     def digest(self) -> bytes:
         """A hash of the labels and the images, made without counting a read."""
@@ -64,6 +69,22 @@ class TaskImages(Dataset[tuple[Tensor, int]]):
         """The size of a sample as uint8 pixels, if a buffer were to keep it."""
         height, width, channels = self._images[self.targets[index]].shape(self._indices[index])
         return min(height * width, self.size[0] * self.size[1]) * channels
+
+
+class TaskDataset(TaskAwareSupervisedClassificationDataset):
+    """:ivar images: Its samples. Any change, such as a transform or a subset, unsets this."""
+
+    images: Any = None
+
+    def _shallow_clone_dataset(self) -> Any:
+        clone = super()._shallow_clone_dataset()
+        clone.images = None
+        return clone
+
+    def with_transforms(self, group_name: str) -> Any:
+        clone = super().with_transforms(group_name)
+        clone.images = self.images  # an unchanged dataset has no transform in any group
+        return clone
 
 
 class Benchmark(ClassificationScenario):
@@ -130,11 +151,13 @@ def _union(tasks: Sequence[Sequence[int]]) -> list[int]:
     return list(dict.fromkeys(chain(*tasks)))
 
 
-def _with_attributes(images: TaskImages, task: int) -> TaskAwareSupervisedClassificationDataset:
-    return TaskAwareSupervisedClassificationDataset(
+def _with_attributes(images: TaskImages, task: int) -> TaskDataset:
+    dataset = TaskDataset(
         [images],
         data_attributes=[
             DataAttribute(images.targets, "targets"),
             DataAttribute([task] * len(images), "targets_task_labels", use_in_getitem=True),
         ],
     )
+    dataset.images = images
+    return dataset

@@ -9,6 +9,8 @@ from avalanche.evaluation.metric_results import MetricValue
 class Observer(SupervisedPlugin):
     """Moves behind the strategy's other plugins, so that it sees what they have done."""
 
+    supports_distributed = True
+
     def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         # The list is replaced, not changed, because Avalanche is looping over it.
         others = [plugin for plugin in strategy.plugins if plugin is not self]

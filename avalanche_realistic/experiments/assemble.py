@@ -31,6 +31,7 @@ from avalanche_realistic.models.backbone import create_backbone
 from avalanche_realistic.models.cache import FeatureCache
 
 _PYTHON_ONLY = ("preprocess", "tokenizer", "selector_features")
+_SET_BY_RUN = ("cache", "execution")
 
 
 @dataclass
@@ -84,10 +85,12 @@ def plugin_class(method: str) -> Any:
 def make_method(settings: Settings) -> Method:
     kind, values = plugin_class(settings.method), dict(settings.options)
     what = f"option of {settings.method}"
+    execution = plugins.Execution(
+        settings.precision, settings.compile, settings.gradient_checkpointing
+    )
     if not issubclass(kind, plugins.MethodPlugin):
-        return Method(
-            plugins.FinetunePlugin(), [kind(**parse_arguments(kind, values, what))], values
-        )
+        companion = kind(**parse_arguments(kind, values, what))
+        return Method(plugins.FinetunePlugin(execution=execution), [companion], values)
     if isinstance(changes := values.get("transforms") or {}, dict):
         values["transforms"] = asdict(kind.paper_transforms) | changes
     for name in _PYTHON_ONLY:  # a file must not name code to import and call
@@ -96,8 +99,13 @@ def make_method(settings: Settings) -> Method:
     if "transforms" not in (accepted := argument_names(kind)):
         del values["transforms"]
     arguments = parse_arguments(kind, values, what)
-    arguments.pop("cache", None)
+    for name in _SET_BY_RUN:
+        if arguments.pop(name, None) is not None:
+            raise ValueError(
+                f"The {name} is a setting of the run, not an option. See `run --help`."
+            )
     plugin = kind(**arguments)
+    plugin.execution = execution
     plugin.cache = FeatureCache(settings.cache or user_cache_dir("avalanche-realistic"))
     plain = {"transforms": asdict(plugin.transforms)} if "transforms" in accepted else {}
     return Method(plugin, [], arguments | plain)
@@ -110,7 +118,7 @@ def describe_options(method: str) -> Iterator[tuple[str, str, str]]:
     meanings = {p.arg_name: p.description or "" for params in documented for p in params}
     defaults = parse_arguments(kind, method_named(method).defaults.get("options", {}), "option")
     defaults["transforms"] = defaults["transforms"] or asdict(kind.paper_transforms)
-    for name in ("cache", *_PYTHON_ONLY[1:]):
+    for name in (*_SET_BY_RUN, *_PYTHON_ONLY[1:]):
         defaults.pop(name, None)
     for name, default in defaults.items():
         yield name, json.dumps(default), " ".join(meanings[name].split(">>>")[0].split())

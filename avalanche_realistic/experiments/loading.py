@@ -18,7 +18,7 @@ def load_model(folder: str | PathLike[str], device: str = "cpu") -> nn.Module:
     Its ``class_names`` are the benchmark's. Neither the data nor a GPU is needed.
     """
     result = read_json(Path(folder, "result.json"))
-    settings = Settings(**result["settings"] | {"device": device})
+    settings = Settings(**result["settings"] | {"device": device, "compile": False})
     if ":" in settings.method:
         raise ValueError(
             f"{folder} names the code {settings.method}, which a result file may not make us "

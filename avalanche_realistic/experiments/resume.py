@@ -44,12 +44,14 @@ class Checkpoints(SupervisedPlugin):
     """
 
     storage_kinds = {"_reads": "bookkeeping"}
+    supports_distributed = True
 
     def __init__(self, folder: Path, benchmark: Benchmark, interval: float) -> None:
         super().__init__()
         self.folder, self.interval = folder, interval
         self._reads = [task.reads for task in benchmark.task_images["train"]]
         self.enabled = True
+        self._damaged: Path | None = None
         self.resumed_seconds = 0.0
 
     def load(self, strategy: Any) -> Any:
@@ -57,13 +59,17 @@ class Checkpoints(SupervisedPlugin):
         for path in (self.folder / STATE, self.folder / PREVIOUS):
             try:
                 if path.exists():
-                    return load_state(strategy, path)
+                    saved = load_state(strategy, path)
+                    self._restore_reads(saved["reads"])
+                    return saved["record"]
             except tensor_file.DamagedCheckpoint as error:
                 warnings.warn(f"{error} Going on from the checkpoint before it.", stacklevel=2)
                 self._damaged = path
         return None
 
-    _damaged: Path | None = None
+    def _restore_reads(self, saved: list[torch.Tensor]) -> None:
+        for reads, counts in zip(self._reads, saved, strict=True):
+            reads.copy_(counts)
 
     def save(self, strategy: Any, record: Any) -> None:
         if not (self.enabled and parallel.is_main()):
@@ -72,7 +78,7 @@ class Checkpoints(SupervisedPlugin):
         if state.exists() and state != self._damaged:
             state.replace(self.folder / PREVIOUS)
         self._damaged = None
-        save_state(strategy, state, record)
+        save_state(strategy, state, {"record": record, "reads": self._reads})
         (self.folder / EPOCH).unlink(missing_ok=True)
 
     def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +118,7 @@ class Checkpoints(SupervisedPlugin):
             "rates": [group["lr"] for group in optimizer.param_groups],
             "random": [torch.get_rng_state(), getattr(device, "get_rng_state", lambda: None)()],
             "device": strategy.device.type,
-            "reads": self._reads[strategy.clock.train_exp_counter],
+            "reads": self._reads,
             "seconds": time.perf_counter() - self._started,
         }
 
@@ -138,6 +144,6 @@ class Checkpoints(SupervisedPlugin):
         torch.set_rng_state(on_host.cpu())
         if on_device is not None and state["device"] == strategy.device.type:
             torch.get_device_module(strategy.device).set_rng_state(on_device.cpu())
-        self._reads[strategy.clock.train_exp_counter].copy_(state["reads"])
+        self._restore_reads(state["reads"])
         self._started -= state["seconds"]
         self.resumed_seconds += state["seconds"]

@@ -104,8 +104,7 @@ class _Run:
         self.strategy.plugins.insert(0, self.checkpoints)
         self.checkpoints.enabled = not method.companions  # whose state no checkpoint would hold
 
-        blank: dict[str, Any] = {"memory": [], "seconds": 0.0, "peak": 0}
-        blank |= {"train_passes": 0, "training_flops": 0}
+        blank: dict[str, Any] = {"memory": [], "seconds": 0.0, "training_flops": 0, "peak": 0}
         self.record: dict[str, Any] = self.checkpoints.load(self.strategy) or blank
         if self.record is not blank:
             metrics.load_state_dict(self.record["metrics"])
@@ -143,7 +142,6 @@ class _Run:
         self.record = {
             "memory": [*old["memory"], report.as_dict()],
             "seconds": seconds,
-            "train_passes": max(old["train_passes"], self.benchmark.train_passes),
             "training_flops": old["training_flops"] + spent,
             "inference_flops": self.compute.inference_flops,
             "peak": max(old["peak"], peak_memory_bytes(self.strategy.device) or 0),
@@ -167,7 +165,7 @@ class _Run:
                 "updates": self.strategy.clock.train_iterations,
                 "peak_memory_bytes": record["peak"] or None,
             },
-            "train_passes": record["train_passes"],
+            "train_passes": benchmark.train_passes,
             "seconds": seconds,
             "leaks": self.method.plugin.leaks,
             "settings": asdict(replace(settings, options=self.method.options)),

@@ -27,6 +27,7 @@ class Settings:
     :param online: One pass in batches of 10, with the method in its single-pass form.
     :param memory_budget: Size the method to hold at most so many MB after every task.
     :param compute_budget: End a task's training once it has spent so many FLOPs, such as 1e12.
+    :param precision: Of the backbone's passes. Statistics and solves keep full precision.
     :param seed: For the class order, the initial weights and the batches.
     :param benchmark: More arguments of make_benchmark, such as --benchmark.first_task 50.
     :param options: The plugin's arguments, such as --options.ridge 1e4. See `list METHOD`.
@@ -38,6 +39,8 @@ class Settings:
     :param published: A recipe's published scores and their source.
     :param eval_batch_size: Images in an evaluation step.
     :param device: By default CUDA, else MPS, else the CPU.
+    :param compile: Use torch.compile on the backbone.
+    :param gradient_checkpointing: Save memory by computing each transformer block twice.
     :param workers: Processes that load images.
     :param root: Where named sources are kept.
     :param download: Fetch named sources that are missing.
@@ -61,6 +64,7 @@ class Settings:
     online: bool = False
     memory_budget: float | None = None
     compute_budget: float | None = None
+    precision: Literal["float32", "bfloat16"] = "float32"
     seed: int = 0
     benchmark: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
@@ -72,6 +76,8 @@ class Settings:
     published: dict[str, Any] = field(default_factory=dict)
     eval_batch_size: int = 64
     device: str | None = None
+    compile: bool = False
+    gradient_checkpointing: bool = False
     workers: int = 0
     root: str | None = None
     download: bool = False
@@ -106,6 +112,7 @@ class Settings:
 # Where and how a run executes, or is reported. A change in these leaves it the same run.
 INCIDENTAL = (
     *("reference", "published", "eval_batch_size", "device", "workers"),
+    *("compile", "gradient_checkpointing"),
     *("root", "download", "cache", "checkpoint_every", "wandb", "out"),
 )
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_realistic.models import vit
+from avalanche_realistic.models.execution import execution_of, recomputes
 
 ADAPTER_SCALE = 0.1
 
@@ -52,8 +53,8 @@ class ScaleShiftTuning(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        if model.grad_checkpointing:
-            raise ValueError("SSF tuning does not work with gradient checkpointing. Turn it off.")
+        if recomputes(model) or execution_of(model).compile:
+            raise ValueError("SSF tuning works without checkpointing and compiling only.")
         widths = (getattr(layer, "out_features", model.embed_dim) for layer in self._layers(model))
         self.factors: Any = nn.ModuleList(map(_ScaleShift, widths))
 

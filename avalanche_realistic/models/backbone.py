@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 import timm
+import torch
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from avalanche_realistic.models import clip, vit
+from avalanche_realistic.models.execution import backbone_pass, compiled
 from avalanche_realistic.models.input_spec import InputSpec
 from avalanche_realistic.models.nets import NETS
 
@@ -96,10 +98,24 @@ def extract(backbone: Any, images: Tensor) -> Tensor:
         return vit.class_token(backbone, images)
     if clip.is_clip(backbone):
         return clip.encode_images(backbone, images)
+    return _extract_whole(backbone, images)
+
+
+def _timm_features(backbone: Any, images: Tensor) -> Tensor:
+    images = images.contiguous(memory_format=torch.channels_last)  # the fastest for convolutions
+    return backbone.forward_head(backbone.forward_features(images), pre_logits=True)
+
+
+def _outputs(backbone: Any, images: Tensor) -> Tensor:
+    return backbone(images).flatten(1)
+
+
+@backbone_pass
+def _extract_whole(backbone: Any, images: Tensor) -> Tensor:
     if hasattr(backbone, "forward_head"):
-        return backbone.forward_head(backbone.forward_features(images), pre_logits=True)
+        return compiled(backbone, _timm_features)(backbone, images)
     if (head := own_head(backbone)) is None:
-        return backbone(images).flatten(1)
+        return compiled(backbone, _outputs)(backbone, images)
     inputs: list[Tensor] = []
     with head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
         backbone(images)

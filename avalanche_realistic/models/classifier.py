@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import extract, freeze_own_head
 from avalanche_realistic.models.cache import FeatureCache, fingerprint
+from avalanche_realistic.models.execution import execution_of
 from avalanche_realistic.models.preprocess import Preprocessor
 from avalanche_realistic.models.state import Stateful
 
@@ -123,7 +124,8 @@ class Classifier(Stateful):
         def fetch(rows: slice) -> Tensor:
             if memo.cache is None:
                 return compute(images[rows])
-            recipe = self.prepare.spec, self.prepare.transforms.for_testing(), self.prepare.raw
+            prepare, precision = self.prepare, execution_of(self.backbone).precision
+            recipe = prepare.spec, prepare.transforms.for_testing(), prepare.raw, precision
             weights = memo.once("weights", lambda: fingerprint(*self.encoder_parts(), extra=recipe))
             return memo.cache.fetch(weights, images[rows], compute)
 

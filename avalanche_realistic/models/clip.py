@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from avalanche_realistic.models.execution import backbone_pass, run_block
 from avalanche_realistic.models.input_spec import InputSpec
+from avalanche_realistic.ops.devices import indices
 
 # For each block: reads the residual stream after attention, and its result is added.
 Additions = Sequence[Callable[[Tensor], Tensor]]
@@ -54,7 +56,7 @@ def _standard_blocks(tower: Any) -> bool:
     return all(type(block).__name__ == "ResidualAttentionBlock" for block in blocks)
 
 
-def _standard_image_tower(model: Any) -> bool:
+def standard_image_tower(model: Any) -> bool:
     visual = model.visual
     return _standard_blocks(visual) and visual.pool_type == "tok" and visual.attn_pool is None
 
@@ -68,7 +70,7 @@ def _standard_text_tower(model: Any) -> bool:
 def require_clip(model: Any, method: str, transformers: bool = False) -> None:
     if not is_clip(model):
         found = type(model).__name__
-    elif transformers and not (_standard_image_tower(model) and _standard_text_tower(model)):
+    elif transformers and not (standard_image_tower(model) and _standard_text_tower(model)):
         found = f"one whose towers are not CLIP's two transformers ({type(model.visual).__name__})"
     else:
         return
@@ -102,33 +104,37 @@ def _run_block(block: Any, x: Tensor, addition: Any, mask: Tensor | None, first:
     return out + addition(x) if addition else out
 
 
+@backbone_pass
 def encode_images(model: Any, images: Tensor, additions: Additions = ()) -> Tensor:
-    if not _standard_image_tower(model):
+    if not standard_image_tower(model):
         return model.encode_image(images)
     visual = model.visual
     x, blocks = visual._embeds(images), visual.transformer.resblocks
     for index, block in enumerate(blocks):
         addition = additions[index] if additions else None
-        x = _run_block(block, x, addition, None, first=index == len(blocks) - 1)
+        x = run_block(model, _run_block, block, x, addition, None, index == len(blocks) - 1)
     pooled = visual.ln_post(x[:, 0])
     return pooled if visual.proj is None else pooled @ visual.proj
 
 
+@backbone_pass
 def encode_tokens(model: Any, tokens: Tensor, additions: Additions = ()) -> Tensor:
     """Under the causal mask the padding after the longest prompt has no effect, so it is cut.
 
     :param tokens: On the CPU, where their length is known without waiting for a GPU.
     """
-    device = model.logit_scale.device
+    sent = indices(tokens, model.logit_scale)
     if not _standard_text_tower(model):
-        return model.encode_text(tokens.to(device))
+        return model.encode_text(sent)
     ends = tokens.argmax(1)
     length = int(ends.max()) + 1
-    x = model.token_embedding(tokens[:, :length].to(device)) + model.positional_embedding[:length]
+    x = model.token_embedding(sent[:, :length]) + model.positional_embedding[:length]
+    mask = model.attn_mask[:length, :length]
     for index, block in enumerate(model.transformer.resblocks):
         addition = additions[index] if additions else None
-        x = _run_block(block, x, addition, model.attn_mask[:length, :length], first=False)
-    pooled, projection = model.ln_final(x[torch.arange(len(x)), ends]), model.text_projection
+        x = run_block(model, _run_block, block, x, addition, mask, False)
+    pooled = model.ln_final(x[torch.arange(len(x), device=x.device), indices(ends, x)])
+    projection = model.text_projection
     if projection is None or isinstance(projection, nn.Module):
         return projection(pooled) if projection else pooled
     return pooled @ projection

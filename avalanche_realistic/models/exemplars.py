@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from avalanche_realistic.models.state import Stateful
+from avalanche_realistic.ops.devices import indices
 
 
 class Exemplars(Stateful):
@@ -31,6 +32,7 @@ class Exemplars(Stateful):
         return len(self.labels)
 
     def read(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        rows = rows if isinstance(rows, slice) else indices(rows, self.labels)
         images = self.images[rows]
         return images / 255 if images.dtype == torch.uint8 else images, self.labels[rows].long()
 
@@ -67,9 +69,10 @@ class Exemplars(Stateful):
         slots = (torch.rand(len(counts), dtype=torch.float64) * counts).long().tolist()
         # A later sample of the batch displaces an earlier one in the same slot.
         chosen = {slot: room + i for i, slot in enumerate(slots) if slot < capacity}
-        if rows := list(chosen.values()):
-            self.images[list(chosen)] = _stored(images[rows], raw)
-            self.labels[list(chosen)] = labels[rows].int()
+        if chosen:
+            places, rows = indices([list(chosen), list(chosen.values())], labels)
+            self.images[places] = _stored(images[rows], raw)
+            self.labels[places] = labels[rows].int()
         self.offered += len(labels)
 
 

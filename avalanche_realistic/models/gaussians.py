@@ -22,7 +22,7 @@ class ClassGaussians(Stateful):
     triangles: Tensor
     classes: list[int]
     counts: list[int]
-    in_progress = ("_sums",)
+    in_progress = ("_sums", "_waiting")
 
     def __init__(self, width: int, jitter: float = 1e-4) -> None:
         super().__init__()
@@ -31,8 +31,17 @@ class ClassGaussians(Stateful):
         self.declare("feature", means=torch.zeros(0, width), triangles=triangles)
         self.note(classes=[], counts=[])
         self._sums: dict[int, Tensor] = {}  # Σ [f 1]ᵀ[f 1] of the samples not yet settled
+        self._waiting: list[list[Tensor]] = []
 
     def add(self, features: Tensor, labels: Tensor) -> None:
+        """Sorting samples by class makes a GPU wait, so it is done for about 1,000 at a time."""
+        self._waiting.append([features, labels])
+        if len(self._waiting) * len(labels) >= 1024:
+            self._sum_waiting()
+
+    def _sum_waiting(self) -> None:
+        features, labels = map(torch.cat, zip(*self._waiting, strict=True))
+        self._waiting = []
         rows = wide(torch.cat([features, features.new_ones(len(features), 1)], dim=1))
         for label in labels.unique().tolist():
             own = rows[(labels == label).to(rows.device)]
@@ -42,6 +51,8 @@ class ClassGaussians(Stateful):
 
     def settle(self) -> None:
         """Turn the sums into Gaussians. A class that has returned is merged with its old one."""
+        if self._waiting:
+            self._sum_waiting()
         new = sorted(set(self._sums) - set(self.classes))
         self.classes, self.counts = self.classes + new, self.counts + [0] * len(new)
         self.means, self.triangles = (

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.models.backbone import own_head
+from avalanche_realistic.models.execution import full_precision
 from avalanche_realistic.models.state import Stateful
 from avalanche_realistic.models.subspace import Subspace
 
@@ -106,8 +107,8 @@ class Guard(Stateful):
         outputs = F.linear(inputs, layer.weight.detach(), layer.bias)
         if (addition := self.addition(layer, inputs)) is not None:
             outputs = outputs + addition
-        with torch.no_grad():
-            free = self.spaces[0].free_part(self.widened(inputs))
+        with torch.no_grad(), full_precision(inputs):
+            free = self.spaces[0].free_part(self.widened(inputs.to(layer.weight.dtype)))
         return _FreeGradient.apply(outputs, free, *self.guarded(layer))
 
     def as_matrix(self, tensors: list[Tensor]) -> Tensor:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.models.state import GrowingRows, Stateful
+from avalanche_realistic.ops.devices import constant, indices
 
 MASKED = -1e4  # the logit of a class that cannot be predicted: finite, so that losses are too
 
@@ -15,8 +16,7 @@ MASKED = -1e4  # the logit of a class that cannot be predicted: finite, so that 
 def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:
     """Move column i to column ``classes[i]``, and mask the rest."""
     logits = scores.new_full((len(scores), max(classes, default=0) + 1), MASKED)
-    ids = torch.tensor(classes, dtype=torch.long).to(scores.device, non_blocking=True)
-    return logits.index_copy(1, ids, scores)
+    return logits.index_copy(1, indices(classes, scores), scores)
 
 
 def only_classes(logits: Tensor, classes: Sequence[int], labels: Tensor | None = None) -> Tensor:
@@ -43,7 +43,7 @@ class Head(Stateful):
         return len(new)
 
     def rows_of(self, labels: Tensor) -> Tensor:
-        return (labels[:, None] == labels.new_tensor(self.classes)).byte().argmax(1)
+        return (labels[:, None] == constant(self.classes, labels)).byte().argmax(1)
 
 
 class LinearHead(Head):

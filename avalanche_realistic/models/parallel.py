@@ -28,6 +28,14 @@ def is_main() -> bool:
     return processes() == 1 or dist.get_rank() == 0
 
 
+def require_whole_batches(loader: Any) -> None:
+    if getattr(loader, "distributed_sampling", False):
+        raise ValueError(
+            "Every process must see the same batches, but another plugin's loader splits them. "
+            "Give that loader distributed_sampling=False, or use one process."
+        )
+
+
 def summed(tensor: Tensor) -> Tensor:
     """Inside :func:`sharded`, the sum over the processes, in place. Elsewhere, the tensor."""
     if _sharding:

@@ -11,6 +11,7 @@ from avalanche_realistic.messages import require_at_least, require_one_of
 from avalanche_realistic.models.input_spec import InputSpec
 from avalanche_realistic.models.state import Stateful
 from avalanche_realistic.ops import images as ops
+from avalanche_realistic.ops.devices import constant
 
 Preprocess = Literal["auto", "raw", "prepared"] | Callable[[Tensor], Tensor]
 Interpolation = Literal["bilinear", "bicubic"]
@@ -115,9 +116,9 @@ class Preprocessor(Stateful):
             images = ops.resize(images, size, t.interpolation, t.crop)
         images = images.clamp(0, 1)  # bicubic overshoots
         if mean := t.mean or self.spec.mean:
-            images = images - images.new_tensor(mean)[:, None, None]
+            images = images - constant(mean, images)[:, None, None]
         if std := t.std or self.spec.std:
-            images = images / images.new_tensor(std)[:, None, None]
+            images = images / constant(std, images)[:, None, None]
         return images
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.execution import execution_of, recomputes
 from avalanche_realistic.models.guards import Guard, apply_weight
 from avalanche_realistic.models.heads import LinearHead, by_class_id, only_classes
 from avalanche_realistic.models.norms import TaskStatistics, overriding
@@ -32,6 +33,8 @@ class ProjectedClassifier(Classifier):
     def __init__(
         self, backbone: nn.Module, layers: dict[str, nn.Module], make_guard: Callable[[Any], Guard]
     ) -> None:
+        if recomputes(backbone) or execution_of(backbone).compile:
+            raise ValueError("Gradient projection works without checkpointing and compiling only.")
         width = feature_width(backbone)
         super().__init__(backbone, LinearHead(width, bias=False), frozen=False)
         self._layers = list(layers.values())
@@ -112,7 +115,7 @@ class ProjectedClassifier(Classifier):
         """
 
         def record(seen: list[Tensor], route: Route, inputs: Tensor) -> Tensor:
-            seen.append(inputs.clone())
+            seen.append(inputs.to(self.head.table.live.dtype, copy=True))
             return route(inputs)
 
         inputs: list[list[Tensor]] = [[] for _ in self.pairs()]

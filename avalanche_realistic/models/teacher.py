@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.models.backbone import extract
+from avalanche_realistic.ops.devices import indices
 
 
 class Teacher(nn.Module):
@@ -35,5 +36,6 @@ class Teacher(nn.Module):
 
 def distillation(logits: Tensor, teacher: Tensor, classes: list[int], temperature: float) -> Tensor:
     """The cross-entropy from the teacher's softened odds to the student's, over ``classes``."""
-    targets = (teacher[:, classes] / temperature).softmax(1)
-    return F.cross_entropy(logits[:, classes] / temperature, targets)
+    columns = indices(classes, logits)
+    targets = (teacher[:, columns] / temperature).softmax(1)
+    return F.cross_entropy(logits[:, columns] / temperature, targets)

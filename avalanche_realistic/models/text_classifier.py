@@ -10,6 +10,7 @@ from torch import Tensor
 from avalanche_realistic.models import clip
 from avalanche_realistic.models.classifier import Classifier, Memo
 from avalanche_realistic.models.heads import Head, by_class_id
+from avalanche_realistic.ops.devices import constant
 
 UNSEEN = -1e3  # added to the logit of a class not yet learned: ranked, but never predicted
 
@@ -47,7 +48,7 @@ class TextHead(Head):
     def forward(self, scores: Tensor) -> Tensor:
         """Logits by class id, from a score for each named class."""
         seen = set(self.classes)
-        shift = scores.new_tensor([0.0 if label in seen else UNSEEN for label in self.named])
+        shift = constant([0.0 if label in seen else UNSEEN for label in self.named], scores)
         return by_class_id(scores + shift, self.named)
 
 

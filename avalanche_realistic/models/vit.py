@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+
+from avalanche_realistic.models.execution import backbone_pass, run_block
 
 
 @dataclass
@@ -82,6 +83,7 @@ def _run_block(block: Any, x: Tensor, edit: BlockEdit, rows: int | None) -> Tens
     return out + edit.beside_mlp(x) if edit.beside_mlp else out
 
 
+@backbone_pass
 def tokens(
     model: Any, images: Tensor, edits: Edits, rows: int | None, front: Tensor | None = None
 ) -> Tensor:
@@ -93,11 +95,7 @@ def tokens(
     x = model.norm_pre(x if front is None else torch.cat([front.to(x.dtype), x], dim=1))
     for index, block in enumerate(model.blocks):
         kept = rows if index == len(model.blocks) - 1 else None
-        arguments = block, x, edits.get(index, BlockEdit()), kept
-        if model.grad_checkpointing and torch.is_grad_enabled():
-            x = checkpoint(_run_block, *arguments, use_reentrant=False)
-        else:
-            x = _run_block(*arguments)
+        x = run_block(model, _run_block, block, x, edits.get(index, BlockEdit()), kept)
     return model.norm(x)
 
 

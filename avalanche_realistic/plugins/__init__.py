@@ -1,5 +1,6 @@
 """Methods, as plugins for Avalanche's ``Naive``."""
 
+from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.plugins.api import APIPlugin
 from avalanche_realistic.plugins.base import MethodPlugin
@@ -41,6 +42,7 @@ __all__ = [
     "ERACEPlugin",
     "ERAMLPlugin",
     "EWCPlugin",
+    "Execution",
     "FinetunePlugin",
     "GPMPlugin",
     "GaussianPlugin",

@@ -10,16 +10,18 @@ import torch
 import torch.nn.functional as F
 from avalanche.core import SupervisedPlugin
 from avalanche.evaluation.metric_results import MetricValue
+from avalanche.training import Naive
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
+from avalanche_realistic.benchmarks.batches import Batches, faster_loader
 from avalanche_realistic.benchmarks.experiences import benchmark_of, classes_of
 from avalanche_realistic.messages import require_one_of
-from avalanche_realistic.models import parallel
+from avalanche_realistic.models import clip, parallel, vit
 from avalanche_realistic.models.backbone import input_spec
 from avalanche_realistic.models.cache import FeatureCache
 from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.models.heads import MASKED, only_classes
 from avalanche_realistic.models.norms import batch_norms, overriding
 from avalanche_realistic.models.preprocess import Preprocess, Preprocessor, Transforms
@@ -41,10 +43,12 @@ class MethodPlugin(SupervisedPlugin):
     :param transforms: How raw images are treated. By default, as in the method's paper.
     :param task_aware: Tell the method each test image's task. Our benchmarks say so themselves.
     :param cache: A folder for frozen features, shared between runs. By default they stay in memory.
+    :param execution: Mixed precision, compiling and gradient checkpointing. By default none.
     :ivar state: Declares what training keeps between experiences but prediction does not need.
     """
 
     model: Any = None
+    supports_distributed = True  # attach() refuses where that is not so
     paper_transforms = Transforms()
     masks_other_tasks = True  # whether the training loss sees only the current classes
     size_option: str | None = None  # the argument that a memory budget sets
@@ -59,6 +63,7 @@ class MethodPlugin(SupervisedPlugin):
         transforms: Transforms | None = None,
         task_aware: bool = False,
         cache: str | PathLike | None = None,
+        execution: Execution | None = None,
     ) -> None:
         super().__init__()
         if not callable(preprocess):
@@ -66,7 +71,7 @@ class MethodPlugin(SupervisedPlugin):
         self.preprocess = preprocess
         self.transforms = transforms or self.paper_transforms
         self.cache = FeatureCache(cache)
-        self.task_aware = task_aware
+        self.task_aware, self.execution = task_aware, execution or Execution()
         self.state: Any = Stateful()
         self.state.note(trained=[])  # the experiences so far, by their places in the stream
         self.classes: list[int] = []  # of the current experience
@@ -133,6 +138,9 @@ class MethodPlugin(SupervisedPlugin):
             raise ValueError(f"{name} runs in one process, but several were started.")
         backbone = strategy.model
         self.check_backbone(backbone)
+        if self.execution.checkpointing and not clip.is_clip(backbone):
+            vit.require_plain(backbone, "Gradient checkpointing")
+        backbone.execution = self.execution
         model = self.build(backbone)
         model.prepare = Preprocessor(input_spec(backbone), self.transforms, self.preprocess)
         is_wide = any(weight.dtype == torch.float64 for weight in backbone.parameters())
@@ -143,17 +151,11 @@ class MethodPlugin(SupervisedPlugin):
     def batches(self, strategy: Any, dataset: Any = None) -> Iterator[tuple[Tensor, Tensor]]:
         """One pass over the current experience, in order, without the benchmark's augmentation."""
         dataset = strategy.experience.dataset.eval() if dataset is None else dataset
-        loader = DataLoader(
-            dataset,
-            strategy.train_mb_size,
-            num_workers=self._workers,
-            collate_fn=dataset.collate_fn,
-            generator=torch.Generator(),
-        )
+        options = {"batch_size": strategy.train_mb_size, "num_workers": self._workers}
+        loader = Batches(dataset, strategy.device, generator=torch.Generator(), **options)
         for images, labels, *_ in loader:
-            images = images.to(strategy.device)
             self.model.prepare.observe(images)
-            yield images, labels.to(strategy.device)
+            yield images, labels.to(strategy.device, non_blocking=True)
 
     def frozen_features(self, strategy: Any) -> Iterator[tuple[Tensor, Tensor]]:
         """The features and labels of :meth:`batches`, cached, in chunks of about 1,000 rows."""
@@ -190,6 +192,18 @@ class MethodPlugin(SupervisedPlugin):
         fastest["params"] += [p for p in named.values() if p not in present]
         strategy.optimized_param_id = named
 
+    def _choose_loader(self, strategy: Any, hook: str, remake: Any, options: Any) -> None:
+        """Only Naive's own loader is replaced, not one that an earlier plugin may have set."""
+        earlier = strategy.plugins[: strategy.plugins.index(self)]
+        default = getattr(SupervisedPlugin, hook)
+        if type(strategy) is Naive and all(
+            getattr(type(p), hook, None) is default for p in earlier
+        ):
+            if parallel.processes() > 1:  # each needs whole batches, which Avalanche would split
+                remake(**options | {"distributed_sampling": False})
+            loader, dataset = strategy.dataloader, strategy.adapted_dataset
+            strategy.dataloader = faster_loader(loader, dataset, strategy.device)
+
     # Avalanche's hooks
 
     def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
@@ -208,10 +222,12 @@ class MethodPlugin(SupervisedPlugin):
         self.memo = Memo(self.cache, shared=True)
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._choose_loader(strategy, "before_training_exp", strategy.make_train_dataloader, kwargs)
         if not self.takes_steps():
             strategy.stop_training()
 
     def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        parallel.require_whole_batches(strategy.dataloader)
         self.model.prepare.observe(strategy.mb_x)
         self.model.memo = self.memo
         self._norms = self.norms_for(strategy.mb_x)
@@ -247,6 +263,7 @@ class MethodPlugin(SupervisedPlugin):
         self.memo = Memo(self.cache, shared=True)
 
     def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        self._choose_loader(strategy, "before_eval_exp", strategy.make_eval_dataloader, kwargs)
         self._eval_classes = classes_of(strategy.experience)
         self._aware = self.task_aware or getattr(
             benchmark_of(strategy.experience), "task_aware", False
@@ -256,6 +273,7 @@ class MethodPlugin(SupervisedPlugin):
         self.memo.task = places.get(task) if self._aware else None
 
     def before_eval_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        parallel.require_whole_batches(strategy.dataloader)
         self.model.memo = self.memo
 
     def after_eval_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.heads import cosines
+from avalanche_realistic.ops.devices import constant
 from avalanche_realistic.plugins.reservoir import ReservoirPlugin
 
 
@@ -45,7 +46,7 @@ class ERAMLPlugin(ReservoirPlugin):
         same = labels[:, None] == pool
         negatives = ~same
         if len(self.classes) > 1:
-            negatives &= (pool[:, None] == pool.new_tensor(self.classes)).any(1)
+            negatives &= (pool[:, None] == constant(self.classes, pool)).any(1)
         positives = same.clone().fill_diagonal_(False)
         usable = positives.any(1) & negatives.any(1)
         loss = self.replay_loss()

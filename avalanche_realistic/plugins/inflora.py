@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.execution import full_precision
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.low_rank import (
     LowRankClassifier,
@@ -92,7 +93,8 @@ def _split(layer: nn.Module, x: Tensor) -> Sequence[Tensor]:
 def _recording(projections: Sequence[Projection], moments: list[Tensor]) -> list[Projection]:
     def record(moment: Tensor, projection: Projection, x: Tensor) -> Sequence[Tensor]:
         tokens = x.detach().flatten(0, 1)
-        moment += wide(parallel.summed(tokens.T @ tokens))
+        with full_precision(tokens):
+            moment += wide(parallel.summed(tokens.T @ tokens))
         return projection(x)
 
     return [partial(record, *pair) for pair in zip(moments, projections, strict=True)]

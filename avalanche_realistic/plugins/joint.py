@@ -62,7 +62,7 @@ class JointPlugin(FinetunePlugin):
         return not self._waits
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        super().before_training_exp(strategy)
+        super().before_training_exp(strategy, **kwargs)
         # Avalanche's loader would balance the task labels, repeating the samples of small tasks.
         data = strategy.adapted_dataset
         strategy.dataloader = DataLoader(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.heads import CosineHead, by_class_id, cosines
+from avalanche_realistic.ops.devices import indices
 from avalanche_realistic.plugins.rehearsal import RehearsalPlugin
 
 
@@ -18,8 +19,9 @@ def margin_ranking(
 
     :param scores: Cosines, by class id.
     """
-    is_old = (labels[:, None] != labels.new_tensor(new)).all(1)
-    rivals = scores[:, new].topk(min(count, len(new))).values
+    columns = indices(new, scores)
+    is_old = (labels[:, None] != columns).all(1)
+    rivals = scores[:, columns].topk(min(count, len(new))).values
     shortfall = (margin - scores.gather(1, labels[:, None]) + rivals).relu().mean(1)
     return (shortfall * is_old).sum() / is_old.sum().clamp(min=1)
 

@@ -13,6 +13,7 @@ from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.teacher import Teacher
 from avalanche_realistic.ops import images as ops
+from avalanche_realistic.ops.devices import constant, indices
 from avalanche_realistic.plugins.optimizer_state import KeptOptimizerState
 from avalanche_realistic.plugins.reservoir import ReservoirPlugin
 from avalanche_realistic.plugins.sizing import Plan
@@ -35,7 +36,7 @@ def sixteen_views(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 def augment(images: Tensor) -> Tensor:
     images = ops.random_flip(images)
     if images.shape[1] == 3:
-        grey = (images * images.new_tensor([0.299, 0.587, 0.114])[:, None, None]).sum(1, True)
+        grey = (images * constant([0.299, 0.587, 0.114], images)[:, None, None]).sum(1, True)
         images = ops.choose(0.25, grey.expand_as(images), images)
     size = images.shape[2], images.shape[3]
     boxes = ops.draw_boxes(len(images), size, (0.3, 1.0), images.device)
@@ -50,7 +51,8 @@ def memory_loss(similarity: Tensor, classes: Tensor) -> Tensor:
 
 def stream_loss(similarity: Tensor, classes: Tensor) -> Tensor:
     """For rows whose second half holds the twins of the first. No row is compared with itself."""
-    same, itself = classes[:, None] == classes, torch.eye(len(classes)).to(classes).bool()
+    same = classes[:, None] == classes
+    itself = torch.eye(len(classes), dtype=torch.bool, device=classes.device)
     losses = similarity.masked_fill(itself, -torch.inf).logsumexp(1, True) - similarity
     twins = losses.roll(len(classes) // 2, 1).diagonal()
     return (twins + 2 * (losses * (same & ~itself)).sum(1) / same.sum(1)).mean()
@@ -101,6 +103,7 @@ class OCMPlugin(ReservoirPlugin):
         return model
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        super().before_training_exp(strategy, **kwargs)
         self.state.optimizer.restore(strategy.optimizer, self.model)
 
     def _prepared(self, images: Tensor) -> Tensor:
@@ -126,9 +129,8 @@ class OCMPlugin(ReservoirPlugin):
         inputs = [self._prepared(torch.cat([images, augment(images)])) for images, _ in views]
         features = self.model.encode(torch.cat(inputs)).split(list(map(len, inputs)))
 
-        images, labels = batches[
-            -1
-        ]  # the head learns from the stream only while nothing is replayed
+        # The head learns from the stream only while nothing is replayed.
+        images, labels = batches[-1]
         loss = stream_loss(self._similarity(features[0]), views[0][1].repeat(2))
         loss = loss + F.cross_entropy(self._logits(images), labels)
         if not self.old_classes:
@@ -141,11 +143,12 @@ class OCMPlugin(ReservoirPlugin):
             )
             old_logits = teacher.train(len(images) > 1)(self._prepared(augment(images)))
         now = F.normalize(self.model.projector(features[1][: len(classes)]))
+        old = indices(self.old_classes, old_logits)
         return (
             loss
             + memory_loss(self._similarity(features[1]), classes.repeat(2))
             + memory_loss(now @ past.T / _TEMPERATURE, classes)
-            + F.mse_loss(self._logits(images)[:, self.old_classes], old_logits[:, self.old_classes])
+            + F.mse_loss(self._logits(images)[:, old], old_logits[:, old])
         )
 
     def finish(self, strategy: Any) -> None:

@@ -30,6 +30,8 @@ class PatiencePlugin(SupervisedPlugin):
 
     in_progress = ("_best", "_waited", "_done", "_weights")
 
+    supports_distributed = True
+
     def __init__(
         self,
         *,

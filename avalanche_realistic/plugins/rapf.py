@@ -11,6 +11,7 @@ from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier, Memo
 from avalanche_realistic.models.gaussians import ClassGaussians, gaussian_bytes
 from avalanche_realistic.models.text_classifier import TextClassifier
+from avalanche_realistic.ops.devices import constant
 from avalanche_realistic.ops.precision import wide
 from avalanche_realistic.plugins.sizing import Plan
 from avalanche_realistic.plugins.zero_shot import TextPlugin
@@ -144,7 +145,7 @@ class RAPFPlugin(TextPlugin):
             task["order"][i % len(task["order"])] for i in range(start, start + task["per step"])
         ]
         drawn = self.draw(rows, int(10 * self.beta))
-        labels = strategy.mb_y.new_tensor([gaussians.classes[row] for row in rows])
+        labels = constant([gaussians.classes[row] for row in rows], strategy.mb_y)
         logits = model.head(
             model.similarity(model.adapter(drawn.flatten(0, 1)), model.text_features())
         )

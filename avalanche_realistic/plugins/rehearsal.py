@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
+from avalanche_realistic.benchmarks.batches import Batches
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
@@ -14,13 +14,10 @@ from avalanche_realistic.models.exemplars import Exemplars
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.teacher import Teacher, distillation
+from avalanche_realistic.ops.devices import indices
 from avalanche_realistic.ops.herding import herd
 from avalanche_realistic.plugins.base import MethodPlugin
 from avalanche_realistic.plugins.sizing import Plan
-
-
-def _collate(samples: list[Any]) -> Any:
-    return torch.utils.data.default_collate([s[:2] for s in samples]) if samples else None
 
 
 class MixedLoader:
@@ -28,33 +25,32 @@ class MixedLoader:
 
     Avalanche's ``ReplayPlugin`` fills half of each batch from memory, which is another method.
 
-    :ivar new: How many samples at the front of the latest batch come from the dataset.
+    :ivar new_labels: On the host, those of the dataset's samples, which lead the latest batch.
     """
 
     def __init__(self, dataset: Any, exemplars: Exemplars, batch_size: int, workers: int) -> None:
         self.dataset, self.exemplars = dataset, exemplars
-        self.batch_size, self.workers, self.new = batch_size, workers, 0
+        self.batch_size, self.workers = batch_size, workers
+        self.new_labels: list[int] = []
 
     def __len__(self) -> int:
         return -(-(len(self.dataset) + len(self.exemplars)) // self.batch_size)
 
     def __iter__(self) -> Iterator[list[Tensor]]:
-        size = len(self.dataset)
+        size, device = len(self.dataset), self.exemplars.labels.device
         batches = torch.randperm(size + len(self.exemplars)).split(self.batch_size)
         fresh = [rows[rows < size].tolist() for rows in batches]
-        loader = DataLoader(
-            self.dataset, batch_sampler=fresh, num_workers=self.workers, collate_fn=_collate
+        sampler = list(filter(None, fresh))
+        stream = iter(
+            Batches(self.dataset, device, batch_sampler=sampler, num_workers=self.workers)
         )
-        for rows, streamed in zip(batches, loader, strict=True):
-            parts = [streamed] if streamed else []
-            self.new = len(streamed[1]) if streamed else 0
-            if self.new < len(rows):
+        for rows, new in zip(batches, fresh, strict=True):
+            parts: list[Any] = [next(stream)[:2]] if new else []
+            self.new_labels = parts[0][1].tolist() if new else []
+            if len(new) < len(rows):
                 parts.append(self.exemplars.read(rows[rows >= size] - size))
-            device = self.exemplars.labels.device
-            images = torch.cat(
-                [(x / 255 if x.dtype == torch.uint8 else x).to(device) for x, _ in parts]
-            )
-            labels = torch.cat([y.to(device) for _, y in parts])
+            images = torch.cat([x / 255 if x.dtype == torch.uint8 else x for x, _ in parts])
+            labels = torch.cat([y.to(device, non_blocking=True) for _, y in parts])
             yield [images, labels, torch.zeros_like(labels)]
 
 
@@ -146,13 +142,10 @@ class RehearsalPlugin(MethodPlugin):
 
     def after_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
         if self.online and strategy.clock.train_exp_epochs == 0:
-            new = strategy.dataloader.new
-            images, labels = strategy.mb_x[:new], strategy.mb_y[:new]
-            for label in labels.unique().tolist():
-                own = labels == label
-                self._arrivals[label].offer(
-                    images[own], labels[own], self.model.prepare.raw, self.quota
-                )
+            new, raw = strategy.dataloader.new_labels, self.model.prepare.raw
+            for label in sorted(set(new)):
+                own = indices([i for i, other in enumerate(new) if other == label], strategy.mb_y)
+                self._arrivals[label].offer(strategy.mb_x[own], strategy.mb_y[own], raw, self.quota)
 
     def distil(self, strategy: Any, temperature: float) -> Tensor:
         teacher = self.state.teacher(self.memo.last["view"])

@@ -24,6 +24,8 @@ class SchedulePlugin(SupervisedPlugin):
     0.1
     """
 
+    supports_distributed = True
+
     def __init__(
         self,
         *,

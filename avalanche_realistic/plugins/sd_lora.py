@@ -16,6 +16,7 @@ from avalanche_realistic.models.low_rank import (
 )
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.state import GrowingRows
+from avalanche_realistic.ops.devices import indices
 from avalanche_realistic.plugins.low_rank import LowRankPlugin
 from avalanche_realistic.plugins.sizing import Plan
 
@@ -55,7 +56,7 @@ class SDLoRAClassifier(LowRankClassifier):
 
     def _scales(self, normalisers: Tensor) -> Tensor:
         tasks = [task for task, rank in enumerate(self.ranks) for _ in range(rank)]
-        return self.magnitudes[tasks, None, None] * normalisers
+        return self.magnitudes[indices(tasks, normalisers), None, None] * normalisers
 
     def factors(self) -> list[tuple[Tensor, Tensor]]:
         ups = self.up() * self._scales(self._normalisers())[..., None]

@@ -63,7 +63,7 @@ class TextPlugin(MethodPlugin):
         super().begin(strategy)
 
     def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        super().before_eval_exp(strategy)
+        super().before_eval_exp(strategy, **kwargs)
         self._name_classes(strategy.experience)
 
 

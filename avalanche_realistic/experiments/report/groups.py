@@ -45,6 +45,7 @@ class Group:
         first, settings = self.results[0], self.settings
         subsampled = settings["per_class"] or any(settings["benchmark"].get(k) for k in _SUBSETS)
         marks = [f"leak: {leak}" for leak in first["leaks"]] + ["subsampled"] * bool(subsampled)
+        marks += [settings["precision"]] * (settings["precision"] != "float32")
         return marks + ["task-aware"] * bool(settings["benchmark"].get("task_aware"))
 
     def values(self, path: str) -> list[float]:

@@ -1,0 +1,66 @@
+"""Whole batches of our benchmarks, which reach the device as bytes.
+
+They are the batches that Avalanche's loader gives, without its work for each sample.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from avalanche.benchmarks.utils.data_loader import SingleDatasetDataLoader, TaskBalancedDataLoader
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from avalanche_realistic.benchmarks.scenario import TaskDataset
+
+_STOCK = SingleDatasetDataLoader, TaskBalancedDataLoader
+_KNOWN = {"shuffle", "drop_last", "num_workers", "pin_memory", "persistent_workers"}
+
+
+class _Bytes(Dataset[Any]):
+    def __init__(self, dataset: TaskDataset) -> None:
+        self.images, self.task = dataset.images, dataset.targets_task_labels[0]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitems__(self, rows: list[int]) -> list[Tensor]:
+        pixels, labels = self.images.batch(rows)
+        return [pixels, labels, torch.full_like(labels, self.task)]
+
+
+class Batches:
+    """Images, labels and task labels of any dataset. The images are on ``device``.
+
+    :param options: For the ``DataLoader``.
+    """
+
+    def __init__(self, dataset: Any, device: torch.device, **options: Any) -> None:
+        self.device, self.as_bytes = device, _is_untouched(dataset)
+        options.setdefault("pin_memory", device.type == "cuda")
+        if self.as_bytes:
+            self.loader = DataLoader(_Bytes(dataset), collate_fn=list, **options)
+        else:
+            self.loader = DataLoader(dataset, collate_fn=dataset.collate_fn, **options)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        for images, *rest in self.loader:
+            images = images.to(self.device, non_blocking=True)
+            yield [images / 255 if self.as_bytes else images, *rest]
+
+
+def _is_untouched(dataset: Any) -> bool:
+    return isinstance(dataset, TaskDataset) and dataset.images is not None
+
+
+def faster_loader(stock: Any, dataset: Any, device: torch.device) -> Any:
+    """A stand-in for the loader that Avalanche made of the dataset, where one is sure to agree."""
+    if not _is_untouched(dataset) or type(stock) not in _STOCK:
+        return stock
+    options, size = dict(stock.loader_kwargs), stock.batch_sizes[0]
+    if options.pop("collate_fn") is not dataset.collate_fn or not options.keys() <= _KNOWN:
+        return stock
+    return Batches(dataset, device, batch_size=size, **options)
