@@ -36,6 +36,7 @@ CASES = {
     **dict.fromkeys(("lwf", "ewc"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.01)),
     **dict.fromkeys(("icarl", "bic", "wa", "lucir"), Case(tiny_cnn, {"memory_size": 32}, lr=0.01)),
     "ocm": Case(tiny_cnn, {"replay_size": 8, "projection_size": 8}, lr=0.01, epochs=10),
+    "strata": Case(options={"budget_mb": 0.05}),
     "ranpac": Case(options={"projection_size": 100}),
 }
 every_method = pytest.mark.parametrize("method", list(methods()))

@@ -9,7 +9,7 @@ from avalanche_realistic.experiments.figure import draw
 from avalanche_realistic.experiments.recipes import resolve
 from avalanche_realistic.experiments.run import run
 
-METHODS = ("finetune", "ncm", "ranpac")
+METHODS = ("finetune", "ncm", "ranpac", "strata")
 COMMON: dict[str, Any] = {
     "data": ["digits"],
     "experiences": 5,

@@ -13,6 +13,9 @@ joint:
 ncm:
   plugin: NCMPlugin
   summary: Nearest class mean on frozen features
+strata:
+  plugin: StrataPlugin
+  summary: Linear discriminants on a sketch of many frozen layers, within any budget
 ranpac:
   plugin: RanPACPlugin
   summary: Ridge regression on randomly projected frozen features

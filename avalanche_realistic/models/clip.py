@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_realistic.models.execution import backbone_pass, run_block
+from avalanche_realistic.models.execution import Tap, backbone_pass, run_block
 from avalanche_realistic.models.input_spec import InputSpec
 from avalanche_realistic.ops.devices import indices
 
@@ -105,7 +105,9 @@ def _run_block(block: Any, x: Tensor, addition: Any, mask: Tensor | None, first:
 
 
 @backbone_pass
-def encode_images(model: Any, images: Tensor, additions: Additions = ()) -> Tensor:
+def encode_images(
+    model: Any, images: Tensor, additions: Additions = (), tap: Tap | None = None
+) -> Tensor:
     if not standard_image_tower(model):
         return model.encode_image(images)
     visual = model.visual
@@ -113,6 +115,8 @@ def encode_images(model: Any, images: Tensor, additions: Additions = ()) -> Tens
     for index, block in enumerate(blocks):
         addition = additions[index] if additions else None
         x = run_block(model, _run_block, block, x, addition, None, index == len(blocks) - 1)
+        if tap:
+            tap(index, x)
     pooled = visual.ln_post(x[:, 0])
     return pooled if visual.proj is None else pooled @ visual.proj
 

@@ -14,8 +14,10 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 from avalanche_realistic.messages import require_one_of
+from avalanche_realistic.ops.linear import fast_linears
 
 Pass = Callable[..., Tensor]
+Tap = Callable[[int, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,14 @@ def compiled(backbone: Any, function: Pass) -> Pass:
     return _compiled(function) if wanted else function
 
 
-def run_block(backbone: Any, function: Pass, *arguments: Any) -> Tensor:
+def run_block(backbone: Any, function: Pass, block: Any, x: Tensor, *arguments: Any) -> Tensor:
     """One transformer block of the backbone."""
-    function = compiled(backbone, function)
+
+    def plain(*arguments: Any) -> Tensor:
+        with fast_linears(x):
+            return function(*arguments)
+
+    run = compiled(backbone, function) if execution_of(backbone).compile else plain
     if recomputes(backbone) and torch.is_grad_enabled():
-        return checkpoint(function, *arguments, use_reentrant=False)
-    return function(*arguments)
+        return checkpoint(run, block, x, *arguments, use_reentrant=False)
+    return run(block, x, *arguments)

@@ -19,6 +19,12 @@ def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:
     return logits.index_copy(1, indices(classes, scores), scores)
 
 
+def log_posteriors(densities: Tensor) -> Tensor:
+    """Far tails are compressed, in their order, so that none falls below a masked class."""
+    scores, knee = densities.log_softmax(1), MASKED / 10
+    return scores.where(scores > knee, knee * (1 + (scores / knee).clamp(min=1).log() / 10))
+
+
 def only_classes(logits: Tensor, classes: Sequence[int], labels: Tensor | None = None) -> Tensor:
     """Mask every class but ``classes`` and those among ``labels``."""
     hidden = torch.ones(logits.shape[1], dtype=torch.bool)

@@ -14,7 +14,7 @@ from timm.layers import Attention
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
 
-from avalanche_realistic.models.execution import backbone_pass, run_block
+from avalanche_realistic.models.execution import Tap, backbone_pass, run_block
 
 
 @dataclass
@@ -85,21 +85,31 @@ def _run_block(block: Any, x: Tensor, edit: BlockEdit, rows: int | None) -> Tens
 
 @backbone_pass
 def tokens(
-    model: Any, images: Tensor, edits: Edits, rows: int | None, front: Tensor | None = None
+    model: Any,
+    images: Tensor,
+    edits: Edits,
+    rows: int | None,
+    front: Tensor | None = None,
+    tap: Tap | None = None,
 ) -> Tensor:
     """The first ``rows`` output tokens, after the final norm.
 
     :param front: Tokens to put before the class token. They get no position embedding.
+    :param tap: Sees each block's index and output.
     """
     x = model.patch_drop(model._pos_embed(model.patch_embed(images)))
     x = model.norm_pre(x if front is None else torch.cat([front.to(x.dtype), x], dim=1))
     for index, block in enumerate(model.blocks):
         kept = rows if index == len(model.blocks) - 1 else None
         x = run_block(model, _run_block, block, x, edits.get(index, BlockEdit()), kept)
+        if tap:
+            tap(index, x)
     return model.norm(x)
 
 
-def class_token(model: Any, images: Tensor, edits: Edits | None = None) -> Tensor:
+def class_token(
+    model: Any, images: Tensor, edits: Edits | None = None, tap: Tap | None = None
+) -> Tensor:
     """The model's pooled feature: the class token, unless it was built to pool otherwise."""
     rows = 1 if model.global_pool == "token" else None
-    return model.forward_head(tokens(model, images, edits or {}, rows), pre_logits=True)
+    return model.forward_head(tokens(model, images, edits or {}, rows, None, tap), pre_logits=True)

@@ -29,6 +29,7 @@ from avalanche_realistic.plugins.rapf import RAPFPlugin
 from avalanche_realistic.plugins.schedule import SchedulePlugin
 from avalanche_realistic.plugins.sd_lora import SDLoRAPlugin
 from avalanche_realistic.plugins.sizing import Plan, fit_to_budget
+from avalanche_realistic.plugins.strata import StrataPlugin
 from avalanche_realistic.plugins.task_models import TaskModelsPlugin
 from avalanche_realistic.plugins.trgp import TRGPPlugin
 from avalanche_realistic.plugins.wa import WAPlugin
@@ -62,6 +63,7 @@ __all__ = [
     "RanPACPlugin",
     "SDLoRAPlugin",
     "SchedulePlugin",
+    "StrataPlugin",
     "TRGPPlugin",
     "TaskModelsPlugin",
     "Transforms",

@@ -107,11 +107,11 @@ class MethodPlugin(SupervisedPlugin):
     def finish(self, strategy: Any) -> None:
         """End the experience. The model is in evaluation mode."""
 
-    def sizes(self, plan: Plan) -> Sequence[int]:
+    def sizes(self, plan: Plan) -> Sequence[float]:
         """The values that ``size_option`` can usefully take, in rising order of memory."""
         raise NotImplementedError
 
-    def resize(self, size: int) -> None:
+    def resize(self, size: Any) -> None:
         setattr(self, str(self.size_option), size)
 
     def planned_bytes(self, plan: Plan) -> int:
@@ -157,9 +157,12 @@ class MethodPlugin(SupervisedPlugin):
             self.model.prepare.observe(images)
             yield images, labels.to(strategy.device, non_blocking=True)
 
-    def frozen_features(self, strategy: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        """The features and labels of :meth:`batches`, cached, in chunks of about 1,000 rows."""
-        memo = Memo(self.cache, shared=True)
+    def frozen_features(self, strategy: Any, again: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
+        """The features and labels of :meth:`batches`, cached, in chunks of about 1,000 rows.
+
+        :param again: Whether this run may ask again. If not, only a cache on disk keeps them.
+        """
+        memo = Memo(self.cache if again or self.cache.path else None, shared=True)
         rows = ((self.model.frozen_features(x, memo), y) for x, y in self.batches(strategy))
         while chunk := list(islice(rows, max(1, 1024 // strategy.train_mb_size))):
             yield torch.cat([x for x, _ in chunk]), torch.cat([y for _, y in chunk])

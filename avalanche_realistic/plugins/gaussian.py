@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.gaussians import ClassGaussians, gaussian_bytes
-from avalanche_realistic.models.heads import MASKED, Head, by_class_id
+from avalanche_realistic.models.heads import Head, by_class_id, log_posteriors
 from avalanche_realistic.plugins.base import MethodPlugin
 from avalanche_realistic.plugins.sizing import Plan
 
@@ -42,11 +42,7 @@ class GaussianHead(Head):
             whitener.diagonal().log().sum() - ((features - mean) @ whitener.T).square().sum(1) / 2
             for mean, whitener in zip(means, self.derived["whiteners"], strict=True)
         ]
-        scores = torch.stack(densities, 1).log_softmax(1)
-        # Far tails are compressed, in their order, so that none falls below a masked class.
-        knee = MASKED / 10
-        scores = scores.where(scores > knee, knee * (1 + (scores / knee).clamp(min=1).log() / 10))
-        return by_class_id(scores, self.gaussians.classes)
+        return by_class_id(log_posteriors(torch.stack(densities, 1)), self.gaussians.classes)
 
 
 class GaussianPlugin(MethodPlugin):

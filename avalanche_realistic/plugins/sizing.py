@@ -55,7 +55,9 @@ class Plan:
         return self.copy - sum(weight.nbytes for weight in free)
 
 
-def fit_to_budget(plugin: Any, backbone: nn.Module, benchmark: Any, budget_mb: float) -> int | None:
+def fit_to_budget(
+    plugin: Any, backbone: nn.Module, benchmark: Any, budget_mb: float
+) -> float | None:
     """Give a new method plugin the largest size that stays within the budget after every task.
 
     Returns that size, which is the value of the option ``plugin.size_option``, or ``None`` for a
@@ -84,7 +86,7 @@ def fit_to_budget(plugin: Any, backbone: nn.Module, benchmark: Any, budget_mb: f
     )
     plugin.check_backbone(backbone)
 
-    def planned(size: int | None) -> int:
+    def planned(size: float | None) -> int:
         if size is not None:
             plugin.resize(size)
         return plugin.planned_bytes(plan)
