@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -19,3 +19,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu: .venv/installed
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python benchmarks/speed.py --device cuda --cases small large --no-cli
+	$(BIN)/python benchmarks/speed.py --device cuda --cases large --no-cli --precision bfloat16 \
+		strata ranpac l2p dualprompt coda_prompt inflora sd_lora rapf moe_adapter

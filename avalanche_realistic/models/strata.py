@@ -1,6 +1,7 @@
 """Strata's features: a sketch of what a frozen backbone computes at several depths."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,40 +29,48 @@ def pooled(grid: Tensor, cells: int) -> Tensor:
     return torch.kron(rows, columns) @ grid.flatten(1, 2)
 
 
-def _normalised(vectors: Tensor) -> Tensor:
-    """Each vector by its own mean and variance, so that no other image has a say."""
-    return F.layer_norm(vectors, vectors.shape[-1:]).flatten(1)
-
-
-class Strata(nn.Module):
-    """Three groups of features, sketched together.
+def read_strata(backbone: Any, images: Tensor, cells: int) -> list[list[Tensor]]:
+    """Three groups of tensors, each batch x vectors x channels.
 
     They are the backbone's output, the class and mean tokens of its last third, and coarse grids
     from a third, a half and two thirds of its depth.
     """
+    depth = len(stages(backbone))
+    middle = [math.ceil(depth * sixths / 6) - 1 for sixths in (2, 3, 4)]
+    late: list[Tensor] = []
+    grids: list[Tensor] = []
 
-    def __init__(self, width: int, grid: int, shares: tuple[float, float, float]) -> None:
+    def read(index: int, class_token: Tensor | None, grid: Tensor) -> None:
+        with full_precision(grid):
+            if index in middle:
+                grids.append(pooled(grid.to(images), cells))
+            if index >= middle[-1]:
+                if class_token is not None:  # a view would keep all the other tokens alive
+                    late.append(class_token[:, None].to(images, copy=True))
+                late.append(pooled(grid.to(images), 1))
+
+    return [[extract_watching(backbone, images, read)[:, None]], late, grids]
+
+
+def sketch_strata(groups: Sequence[list[Tensor]], shares: Sequence[float], width: int) -> Tensor:
+    """Each vector is normalised by its own mean and variance, so no other image has a say."""
+    used = [(group, share) for group, share in zip(groups, shares, strict=True) if group and share]
+    rows = [
+        torch.cat([F.layer_norm(vectors, vectors.shape[2:]).flatten(1) for vectors in group], 1)
+        for group, _ in used
+    ]
+    return sketch(rows, [share for _, share in used], width)
+
+
+class Strata(nn.Module):
+    """A module, so that its settings are part of the key of cached features."""
+
+    def __init__(self, width: int, grid: int, shares: Sequence[float]) -> None:
         super().__init__()
-        self.width, self.grid, self.shares = width, grid, shares
+        self.width, self.grid, self.shares = width, grid, tuple(shares)
 
     def forward(self, backbone: Any, images: Tensor) -> Tensor:
-        depth = len(stages(backbone))
-        middle = [math.ceil(depth * sixths / 6) - 1 for sixths in (2, 3, 4)]
-        late: list[Tensor] = []
-        grids: list[Tensor] = []
-
-        def read(index: int, class_token: Tensor | None, grid: Tensor) -> None:
-            with full_precision(grid):
-                if index in middle:
-                    grids.append(_normalised(pooled(grid.to(images), self.grid)))
-                if index >= middle[-1]:
-                    tokens = (class_token, pooled(grid.to(images), 1))
-                    late.extend(_normalised(t.to(images)) for t in tokens if t is not None)
-
-        output = [_normalised(extract_watching(backbone, images, read))]
-        groups = zip((output, late, grids), self.shares, strict=True)
-        used = [(torch.cat(group, 1), share) for group, share in groups if group and share]
-        return sketch([group for group, _ in used], [share for _, share in used], self.width)
+        return sketch_strata(read_strata(backbone, images, self.grid), self.shares, self.width)
 
 
 class StrataClassifier(Classifier):

@@ -62,8 +62,7 @@ class StrataPlugin(MethodPlugin):
         return round(self.budget_mb * 1e6)
 
     def build(self, backbone: nn.Module) -> Classifier:
-        output, late, grids = self.shares
-        strata = Strata(width_within(self.budget_mb, 1), self.grid, (output, late, grids))
+        strata = Strata(width_within(self.budget_mb, 1), self.grid, self.shares)
         return StrataClassifier(backbone, strata, DiscriminantHead(self.budget_mb, self.shrinkage))
 
     def begin(self, strategy: Any) -> None:
