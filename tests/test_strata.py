@@ -23,8 +23,9 @@ def plain_discriminant(features, labels, queries, shrinkage):
     scatter = sum(np.outer(row, row) for row in x - means[y])
     ridge = shrinkage * (np.trace(scatter) + x.shape[1]) / len(x)
     precision = np.linalg.inv((scatter + ridge * np.eye(x.shape[1])) / len(x))
-    distances = [[(row - mean) @ precision @ (row - mean) for mean in means] for row in q]
-    return (-torch.tensor(distances) / 2).log_softmax(1)
+    q, means = q - means.mean(0), means - means.mean(0)
+    scores = [[row @ precision @ m / np.sqrt(m @ precision @ m) for m in means] for row in q]
+    return torch.tensor(scores).log_softmax(1)
 
 
 @pytest.mark.parametrize("seed", range(4))

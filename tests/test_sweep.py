@@ -36,7 +36,7 @@ def test_a_sweep_survives_failures_and_skips_finished_runs(capsys):
     Path("s.yaml").write_text("\n".join(lines[:3]), encoding="utf-8")
     assert main(["sweep", "s.yaml", "--out", "o"]) == 1
     out = capsys.readouterr().out
-    assert "3 runs, of which 1 are finished" in out and "was killed" in out and "done" in out
+    assert "Finished runs: 1 of 3" in out and "was killed" in out and "done" in out
     assert all(path.stat().st_mtime_ns == time for path, time in finished.items())
 
 

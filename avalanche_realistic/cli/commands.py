@@ -83,7 +83,7 @@ def sweep_command(sweep: str, slurm: bool = False, out: str | None = None, **giv
     folder = Path(out or f"runs/{Path(sweep).stem}").expanduser()
     runs, parameters = sweeps.read_sweep(sweep, folder, **given)
     pending = [settings for settings in runs if not sweeps.is_finished(settings)]
-    print(f"{len(runs)} runs, of which {len(runs) - len(pending)} are finished.", flush=True)
+    print(f"Finished runs: {len(runs) - len(pending)} of {len(runs)}.", flush=True)
     if slurm and pending:
         print(f"Queued: {' '.join(sweeps.submit(pending, folder, parameters))}")
         return 0

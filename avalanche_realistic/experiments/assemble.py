@@ -46,7 +46,7 @@ class Method:
     plugin: plugins.MethodPlugin
     companions: list[Any]
     options: dict[str, Any]
-    sized: dict[str, int] = field(default_factory=dict)
+    sized: dict[str, float] = field(default_factory=dict)
 
 
 def seed_stage(seed: int, stage: int) -> None:

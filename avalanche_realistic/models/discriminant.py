@@ -32,7 +32,10 @@ def width_within(budget_mb: float, classes: int) -> int:
 
 
 class DiscriminantHead(Head):
-    """Gaussians with one shared covariance and equal priors, for features of about unit variance.
+    """Ranks classes by cosine, in the space that their shared covariance whitens.
+
+    Angles are taken from the mean of the class means, so large classes have no advantage. Features
+    should have about unit variance.
 
     To make room for new classes it drops its last features. What remains is exactly what a head
     that began so narrow would hold.
@@ -90,7 +93,8 @@ class DiscriminantHead(Head):
         spread = (packed.trace(self.scatter) + len(centre)) / samples
         offsets = self.means - centre
         slopes = samples * solve_stably(self.scatter, offsets.T, self.shrinkage * spread).T
-        biases = -(slopes * (centre + offsets / 2)).sum(1, keepdim=True)
+        slopes /= (slopes * offsets).sum(1, keepdim=True).clamp(min=1e-30).sqrt()
+        biases = -(slopes * centre).sum(1, keepdim=True)
         self.weights.copy_(torch.cat([slopes, biases], 1))
         self.stale = False
 

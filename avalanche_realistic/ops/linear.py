@@ -18,7 +18,7 @@ _FEWEST_ROWS, _NARROWEST = 128, 128  # below these, oneDNN's set-up costs more t
 
 @cache
 def blas_is_slow() -> bool:
-    processor = getattr(torch.cpu, "get_capabilities", dict)()  # older PyTorch cannot tell
+    processor: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older PyTorch cannot tell
     wide_amd = processor.get("avx512_f") and "AMD" in processor.get("cpu_name", "")
     return bool(wide_amd) and torch.backends.mkl.is_available()
 
