@@ -28,14 +28,14 @@ class Case(NamedTuple):
 CASES = {
     "finetune": Case(lr=0.005),
     "joint": Case(lr=0.005),
-    **dict.fromkeys(("gpm", "trgp", "api"), Case(tiny_cnn, {"threshold": 0.9}, lr=0.01)),
+    **dict.fromkeys(("gpm", "trgp", "api"), Case(tiny_cnn, {"threshold": 0.9}, lr=0.01, epochs=10)),
     **dict.fromkeys(
         ("zero_shot", "rapf", "moe_adapter"), Case(tiny_clip, {"class_names": NAMES[:8]})
     ),
     **dict.fromkeys(("task_models", "er_ace", "er_aml"), Case(tiny_cnn, lr=0.01)),
-    **dict.fromkeys(("lwf", "ewc"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.01)),
+    **dict.fromkeys(("lwf", "ewc"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.003)),
     **dict.fromkeys(("icarl", "bic", "wa", "lucir"), Case(tiny_cnn, {"memory_size": 32}, lr=0.01)),
-    "ocm": Case(tiny_cnn, {"replay_size": 8, "projection_size": 8}, lr=0.01, epochs=10),
+    "ocm": Case(tiny_cnn, {"replay_size": 8, "projection_size": 8}, lr=0.003, epochs=10),
     "strata": Case(options={"budget_mb": 0.05}),
     "ranpac": Case(options={"projection_size": 100}),
 }

@@ -89,10 +89,15 @@ def tiny_vit(width=32, depth=3, seed=0, **options):
 def tiny_cnn(seed=0):
     """With biases, padding, a stride, groups and batch norms."""
     torch.manual_seed(seed)
+    quick = {"momentum": 0.3}  # a task has too few steps for the default to forget its start
     return nn.Sequential(
-        *(nn.Conv2d(3, 12, 3, stride=2, padding=1), nn.BatchNorm2d(12), nn.ReLU(inplace=True)),
+        *(
+            nn.Conv2d(3, 12, 3, stride=2, padding=1),
+            nn.BatchNorm2d(12, **quick),
+            nn.ReLU(inplace=True),
+        ),
         *(nn.Conv2d(12, 16, 2, groups=2), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten()),
-        *(nn.Linear(64, 48), nn.ReLU(inplace=True), nn.Linear(48, 32), nn.BatchNorm1d(32)),
+        *(nn.Linear(64, 48), nn.ReLU(inplace=True), nn.Linear(48, 32), nn.BatchNorm1d(32, **quick)),
     )
 
 

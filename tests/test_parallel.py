@@ -32,6 +32,7 @@ RUNS = {
     "coda_prompt": f"--method coda_prompt {STEPS}",
     "inflora": f"--method inflora {STEPS}",
     "inflora_online": "--method inflora --online --optimizer.name SGD --optimizer.lr 0.02",
+    "strata": "--method strata --memory-budget 0.02",
     "gpm": f"--method gpm {STEPS} --batch-size 8",
     **{
         name: f"--method {name} {STEPS}"

@@ -7,7 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from avalanche.benchmarks.utils.data_loader import SingleDatasetDataLoader, TaskBalancedDataLoader
+from avalanche.benchmarks.utils.data_loader import (
+    MultiDatasetDataLoader,
+    SingleDatasetDataLoader,
+    TaskBalancedDataLoader,
+)
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -64,3 +68,17 @@ def faster_loader(stock: Any, dataset: Any, device: torch.device) -> Any:
     if options.pop("collate_fn") is not dataset.collate_fn or not options.keys() <= _KNOWN:
         return stock
     return Batches(dataset, device, batch_size=size, **options)
+
+
+def unsplit(loader: Any) -> Any:
+    """The loader with whole batches, where Avalanche would divide them among processes."""
+    if not getattr(loader, "distributed_sampling", False):
+        return loader
+    return MultiDatasetDataLoader(
+        loader.datasets,
+        loader.batch_sizes,
+        termination_dataset=loader.termination_dataset,
+        oversample_small_datasets=loader.oversample_small_datasets,
+        distributed_sampling=False,
+        **loader.loader_kwargs,
+    )

@@ -14,7 +14,7 @@ from avalanche.training import Naive
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
 
-from avalanche_realistic.benchmarks.batches import Batches, faster_loader
+from avalanche_realistic.benchmarks.batches import Batches, faster_loader, unsplit
 from avalanche_realistic.benchmarks.experiences import benchmark_of, classes_of
 from avalanche_realistic.messages import require_one_of
 from avalanche_realistic.models import clip, parallel, vit
@@ -195,17 +195,15 @@ class MethodPlugin(SupervisedPlugin):
         fastest["params"] += [p for p in named.values() if p not in present]
         strategy.optimized_param_id = named
 
-    def _choose_loader(self, strategy: Any, hook: str, remake: Any, options: Any) -> None:
+    def _choose_loader(self, strategy: Any, hook: str) -> None:
         """Only Naive's own loader is replaced, not one that an earlier plugin may have set."""
         earlier = strategy.plugins[: strategy.plugins.index(self)]
         default = getattr(SupervisedPlugin, hook)
         if type(strategy) is Naive and all(
             getattr(type(p), hook, None) is default for p in earlier
         ):
-            if parallel.processes() > 1:  # each needs whole batches, which Avalanche would split
-                remake(**options | {"distributed_sampling": False})
             loader, dataset = strategy.dataloader, strategy.adapted_dataset
-            strategy.dataloader = faster_loader(loader, dataset, strategy.device)
+            strategy.dataloader = unsplit(faster_loader(loader, dataset, strategy.device))
 
     # Avalanche's hooks
 
@@ -225,7 +223,7 @@ class MethodPlugin(SupervisedPlugin):
         self.memo = Memo(self.cache, shared=True)
 
     def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._choose_loader(strategy, "before_training_exp", strategy.make_train_dataloader, kwargs)
+        self._choose_loader(strategy, "before_training_exp")
         if not self.takes_steps():
             strategy.stop_training()
 
@@ -266,7 +264,7 @@ class MethodPlugin(SupervisedPlugin):
         self.memo = Memo(self.cache, shared=True)
 
     def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._choose_loader(strategy, "before_eval_exp", strategy.make_eval_dataloader, kwargs)
+        self._choose_loader(strategy, "before_eval_exp")
         self._eval_classes = classes_of(strategy.experience)
         self._aware = self.task_aware or getattr(
             benchmark_of(strategy.experience), "task_aware", False

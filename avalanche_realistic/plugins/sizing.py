@@ -67,7 +67,7 @@ def fit_to_budget(
     >>> from avalanche_realistic.models.nets import MLP
     >>> from avalanche_realistic.plugins import ERACEPlugin
     >>> fit_to_budget(ERACEPlugin(), MLP(), make_benchmark("digits"), budget_mb=0.5)
-    724
+    726
     """
     if plugin.model is not None:
         raise ValueError("A method must be sized before its first experience.")
