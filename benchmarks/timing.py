@@ -13,7 +13,9 @@ from avalanche_realistic.evaluation.compute import peak_memory_bytes
 from avalanche_realistic.experiments import assemble
 from avalanche_realistic.experiments.recipes import resolve
 from avalanche_realistic.models.backbone import create_backbone
+from avalanche_realistic.models.cache import FeatureCache
 from avalanche_realistic.ops.linear import fast_linears
+from avalanche_realistic.plugins.base import method_of
 
 
 def now():
@@ -35,7 +37,8 @@ class Clock(SupervisedPlugin):
         self.phase, self.since = phase, moment
 
     def before_training_epoch(self, strategy, **_):
-        self.enter("data")
+        if method_of(strategy).takes_steps():
+            self.enter("data")
 
     def before_training_iteration(self, strategy, **_):
         self.enter("step")
@@ -51,6 +54,7 @@ def time_run(recipe):
     """Seconds by phase, the peak bytes, and the bare loop's seconds. Building the model is free."""
     settings, passes = resolve(recipe), Counter()
     method, clock = assemble.make_method(settings), Clock()
+    method.plugin.cache = FeatureCache()  # in memory, so that no run profits from an earlier one
     benchmark = assemble.make_tasks(settings)
     clock.enter("building")
     strategy = assemble.make_strategy(settings, method, benchmark, [clock], continual_metrics())
@@ -96,7 +100,7 @@ def bare_seconds(settings, passes, frozen):
         images = torch.rand(shape, device=settings.device, requires_grad=learns and frozen)
         model.train(learns)
         run(images, learns)
-        started, repeats = now(), min(count, max(2, count // 10))
+        started, repeats = now(), min(count, max(3, count // 3))
         for _ in range(repeats):
             run(images, learns)
         total += (now() - started) * count / repeats
