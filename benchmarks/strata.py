@@ -26,6 +26,7 @@ from avalanche_realistic.models.strata import read_strata, sketch_strata
 from avalanche_realistic.ops.sketch import sketch
 
 BUDGETS = (1, 4, 16, 64)
+RANPAC_BUDGETS = (4, 16, 64, None)  # it needs over 2 MB
 DEFAULT = plugins.StrataPlugin()
 
 
@@ -100,18 +101,22 @@ def main():
     parser.add_argument("sources", nargs="+")
     parser.add_argument("--backbone", default="vit_tiny_patch16_224.augreg_in21k_ft_in1k")
     parser.add_argument("--per-class", nargs=2, type=int)
+    parser.add_argument("--precision", default="float32")
     parser.add_argument("--out", default="strata.png")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "No loggers")
     torch.manual_seed(0)
     benchmark = make_benchmark(args.sources, "category_randomized", per_class=args.per_class)
     backbone = create_backbone(args.backbone).eval()
+    backbone.execution = plugins.Execution(args.precision)
     streams = benchmark.train_stream, benchmark.test_stream
     data = [[extract(backbone, task) for task in stream] for stream in streams]
 
     curves = {
         "Strata": [(budget, strata(*data, budget)) for budget in BUDGETS],
-        "RanPAC, online": [on_output(ranpac(backbone, benchmark, b), *data) for b in (*BUDGETS, 0)],
+        "RanPAC, online": [
+            on_output(ranpac(backbone, benchmark, b), *data) for b in RANPAC_BUDGETS
+        ],
         "Class Gaussians": [on_output(plugins.GaussianPlugin(), *data)],
         "Nearest class mean": [on_output(plugins.NCMPlugin(), *data)],
     }
