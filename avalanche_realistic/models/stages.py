@@ -59,10 +59,13 @@ def extract_watching(backbone: Any, images: Tensor, read: Reader) -> Tensor:
         output = output if isinstance(output, Tensor) else output[0]
         if output.ndim == 3:
             read(index, *_split_tokens(output, _tower(backbone), images.shape[2] / images.shape[3]))
-        elif output.shape[1] != watched[index][1] == output.shape[3]:
-            read(index, None, output)
-        else:
-            read(index, None, output.permute(0, 2, 3, 1))
+            return
+        _, channels = watched[index]
+        channels_last = output.shape[3] == channels and output.shape[1] != channels
+        read(index, None, output if channels_last else output.permute(0, 2, 3, 1))
+
+    def hook(index: int, module: nn.Module, inputs: Any, output: Any) -> None:
+        tap(index, output)
 
     if vit.is_plain(backbone):
         return vit.class_token(backbone, images, tap=tap)
@@ -70,6 +73,5 @@ def extract_watching(backbone: Any, images: Tensor, read: Reader) -> Tensor:
         return clip.encode_images(backbone, images, (), tap)
     with ExitStack() as hooks:
         for index, (stage, _) in enumerate(watched):
-            hook = partial(lambda index, _, __, output: tap(index, output), index)
-            hooks.enter_context(stage.register_forward_hook(hook))
+            hooks.enter_context(stage.register_forward_hook(partial(hook, index)))
         return extract(backbone, images)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from avalanche_realistic.ops.devices import indices
+
 _SLOTS, _MOST_TERMS = 2048, 16  # part of the checkpoint format, as are the hashes below
 
 
@@ -32,4 +34,4 @@ def sketch(groups: Sequence[Tensor], shares: Sequence[float], width: int) -> Ten
         for part, share in zip(parts, shares, strict=True)
     ]
     order = torch.cat(turns).argsort(stable=True)[:width]
-    return torch.cat(parts, 1)[:, order.to(groups[0].device, non_blocking=True)]
+    return torch.cat(parts, 1)[:, indices(order, groups[0])]
