@@ -23,3 +23,7 @@ def require_at_least(least: float, **values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not value >= least:
             raise ValueError(f"{name} must be at least {least}, but is {value}.")
+
+
+class Diverged(ValueError):
+    """Training gave weights or features that are not finite, so no score would mean anything."""
