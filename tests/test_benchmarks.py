@@ -169,3 +169,13 @@ def test_an_assignment_keeps_every_class_and_the_tasks_sizes(assignment):
     benchmark = colour_benchmark(assignment=assignment)
     assert benchmark.n_classes_per_exp == [3, 2, 1, 2]
     assert sorted(benchmark.classes_order) == list(range(8))
+
+
+def test_the_content_digest_follows_the_data_and_not_the_draw():
+    digest = make_benchmark(sources()).content_digest
+    drawn = make_benchmark(sources(), "category_randomized", seed=3, shots=2, validation=0.2)
+    assert drawn.content_digest == digest
+    for part in ("train", "test"):
+        changed = sources()
+        getattr(changed[1], part).images.pixels[0, 0, 0, 0] ^= 1
+        assert make_benchmark(changed).content_digest != digest

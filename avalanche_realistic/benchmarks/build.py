@@ -140,7 +140,7 @@ def make_benchmark(
         ]
         for name, part in parts.items()
     }
-    return Benchmark(streams, tasks, names, class_sources, task_aware, test)
+    return Benchmark(streams, tasks, names, class_sources, task_aware, train, test)
 
 
 def FiveDatasets(

@@ -1,6 +1,7 @@
 """Tasks as an Avalanche scenario."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -105,9 +106,10 @@ class Benchmark(ClassificationScenario):
         class_names: list[str],
         class_sources: list[str],
         task_aware: bool,
+        trained: Sequence[ClassImages],
         tested: Sequence[ClassImages],
     ) -> None:
-        self.task_images, self._tested = streams, tested
+        self.task_images, self._trained, self._tested = streams, trained, tested
         self.task_classes = task_classes
         self.class_names = class_names
         self.class_sources = class_sources
@@ -140,6 +142,15 @@ class Benchmark(ClassificationScenario):
     def data_digest(self) -> str:
         """A hash of the test images that is the same for every seed and setting."""
         return TaskImages(self._tested, (0, 0)).digest().hex()
+
+    @cached_property
+    def content_digest(self) -> str:
+        """A hash of the training and test images, their labels and the class names.
+
+        It is taken before any random draw, so it is the same for every seed and setting.
+        """
+        splits = (TaskImages(part, (0, 0)).digest() for part in (self._trained, self._tested))
+        return xxh3_128(b"".join(splits) + repr(self.class_names).encode()).hexdigest()
 
     @property
     def train_passes(self) -> int:
