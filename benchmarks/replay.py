@@ -16,7 +16,7 @@ from avalanche_realistic import plugins
 from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.evaluation import continual_metrics
 from avalanche_realistic.models.nets import MLP
-from avalanche_realistic.plugins.rehearsal import RehearsalPlugin
+from avalanche_realistic.plugins.replay.herding import RehearsalPlugin
 
 SHIFT = {"transforms": plugins.Transforms(pad=2)}  # a mirrored digit is no digit
 STORE = {"memory_size": 200}

@@ -24,10 +24,10 @@ from avalanche_realistic.benchmarks.batches import Batches
 from avalanche_realistic.evaluation import measure_memory
 from avalanche_realistic.experiments.report.groups import collect
 from avalanche_realistic.models.backbone import create_backbone, input_spec
-from avalanche_realistic.models.discriminant import DiscriminantHead, width_within
 from avalanche_realistic.models.preprocess import Preprocessor
-from avalanche_realistic.models.strata import read_strata, sketch_strata
 from avalanche_realistic.ops.sketch import sketch
+from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, width_within
+from avalanche_realistic.plugins.frozen.strata_features import read_strata, sketch_strata
 
 BUDGETS = (1, 4, 16, 64)
 RANPAC_BUDGETS = (4, 16, 64, None)  # it needs over 2 MB

@@ -10,9 +10,9 @@ from torch import nn
 from avalanche_realistic.evaluation import continual_metrics
 from avalanche_realistic.evaluation.compute import peak_memory_bytes
 from avalanche_realistic.experiments import assemble
-from avalanche_realistic.models.cache import FeatureCache
 from avalanche_realistic.plugins import L2PPlugin
-from avalanche_realistic.plugins.base import method_of
+from avalanche_realistic.plugins.core.method import method_of
+from avalanche_realistic.state.cache import FeatureCache
 
 
 def now():

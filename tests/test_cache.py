@@ -8,8 +8,8 @@ from helpers import colour_benchmark, naive, probe_images, tiny_vit, train_and_t
 from torch import nn
 from torch.testing import assert_close
 
-from avalanche_realistic.models.cache import FeatureCache, condensed, fingerprint
 from avalanche_realistic.plugins import NCMPlugin, Transforms
+from avalanche_realistic.state.cache import FeatureCache, condensed, fingerprint
 
 IMAGES = 8 * (11 + 4)
 

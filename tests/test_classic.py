@@ -8,7 +8,6 @@ from helpers import colour_benchmark, naive, probe_images, start, tiny_cnn, tiny
 from torch.testing import assert_close
 
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models.exemplars import Exemplars
 from avalanche_realistic.models.heads import CosineHead
 from avalanche_realistic.models.nets import NETS
 from avalanche_realistic.models.teacher import distillation
@@ -28,12 +27,13 @@ from avalanche_realistic.plugins import (
     Transforms,
     WAPlugin,
 )
-from avalanche_realistic.plugins.bic import fit_correction
-from avalanche_realistic.plugins.er_aml import contrastive_loss
-from avalanche_realistic.plugins.lucir import margin_ranking
-from avalanche_realistic.plugins.ocm import memory_loss, sixteen_views, stream_loss
-from avalanche_realistic.plugins.rehearsal import MixedLoader
-from avalanche_realistic.plugins.wa import aligned
+from avalanche_realistic.plugins.replay.bic import fit_correction
+from avalanche_realistic.plugins.replay.er_aml import contrastive_loss
+from avalanche_realistic.plugins.replay.herding import MixedLoader
+from avalanche_realistic.plugins.replay.lucir import margin_ranking
+from avalanche_realistic.plugins.replay.ocm import memory_loss, sixteen_views, stream_loss
+from avalanche_realistic.plugins.replay.wa import aligned
+from avalanche_realistic.state.exemplars import Exemplars
 
 STREAM = colour_benchmark().train_stream
 PLAIN = {"transforms": Transforms()}

@@ -17,10 +17,8 @@ from torch.testing import assert_close
 
 from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models import clip
 from avalanche_realistic.models.backbone import create_backbone
-from avalanche_realistic.models.experts import Experts
-from avalanche_realistic.models.gaussians import ClassGaussians
+from avalanche_realistic.models.backbones import clip
 from avalanche_realistic.plugins import (
     MoEAdapterPlugin,
     NCMPlugin,
@@ -30,7 +28,9 @@ from avalanche_realistic.plugins import (
     load_state,
     save_state,
 )
-from avalanche_realistic.plugins.rapf import fuse, shrink
+from avalanche_realistic.plugins.clip.experts import Experts
+from avalanche_realistic.plugins.clip.rapf import fuse, shrink
+from avalanche_realistic.state.gaussians import ClassGaussians
 
 STREAM = colour_benchmark().train_stream
 PROMPTS = ["red", "a rather long prompt about green"]

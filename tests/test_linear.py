@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from helpers import tiny_vit
 
 from avalanche_realistic.evaluation.flops import FlopCounter
-from avalanche_realistic.models import vit
+from avalanche_realistic.models.backbones import vit
 from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.ops import linear
 

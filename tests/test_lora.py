@@ -8,9 +8,9 @@ from helpers import colour_benchmark, naive, probe_images, start, tiny_vit
 from torch.testing import assert_close
 
 from avalanche_realistic.models.classifier import Memo
-from avalanche_realistic.models.subspace import Subspace
 from avalanche_realistic.plugins import InfLoRAPlugin, SDLoRAPlugin, Transforms
-from avalanche_realistic.plugins.inflora import free_directions
+from avalanche_realistic.plugins.adapters.inflora import free_directions
+from avalanche_realistic.state.subspace import Subspace
 
 WIDE = {"transforms": Transforms(), "preprocess": "raw"}
 STREAM = colour_benchmark().train_stream

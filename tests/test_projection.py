@@ -20,12 +20,16 @@ from torch.testing import assert_close
 
 from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models.guards import Guard, input_columns
 from avalanche_realistic.models.nets import AlexNet5
 from avalanche_realistic.models.norms import batch_norms, pooled
 from avalanche_realistic.plugins import APIPlugin, GPMPlugin, PatiencePlugin, TRGPPlugin
-from avalanche_realistic.plugins.api import ExpandingGuard, added_channels, strongest_mixers
-from avalanche_realistic.plugins.trgp import ScalingGuard, trust_region
+from avalanche_realistic.plugins.projection.api import (
+    ExpandingGuard,
+    added_channels,
+    strongest_mixers,
+)
+from avalanche_realistic.plugins.projection.projector import Guard, input_columns
+from avalanche_realistic.plugins.projection.trgp import ScalingGuard, trust_region
 
 STREAM = colour_benchmark().train_stream
 ALL = [GPMPlugin, partial(TRGPPlugin, collect_scaled=True), partial(APIPlugin, probe_epochs=1)]

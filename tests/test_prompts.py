@@ -14,7 +14,7 @@ from helpers import (
 from torch.testing import assert_close
 
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models import vit
+from avalanche_realistic.models.backbones import vit
 from avalanche_realistic.plugins import (
     CodaPromptPlugin,
     DualPromptPlugin,
@@ -25,7 +25,7 @@ from avalanche_realistic.plugins import (
     SDLoRAPlugin,
     Transforms,
 )
-from avalanche_realistic.plugins.coda_prompt import component_weights, fresh_rows
+from avalanche_realistic.plugins.prompts.coda_prompt import component_weights, fresh_rows
 
 PLAIN = {"transforms": Transforms()}
 ON_A_VIT = [L2PPlugin, DualPromptPlugin, CodaPromptPlugin, InfLoRAPlugin, SDLoRAPlugin]

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models.adapters import AdapterTuning, ScaleShiftTuning
+from avalanche_realistic.models.tuning import AdapterTuning, ScaleShiftTuning
 from avalanche_realistic.plugins import RanPACPlugin
 
 

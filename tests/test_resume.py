@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from avalanche_realistic.cli import main
 from avalanche_realistic.experiments import resume
 from avalanche_realistic.experiments.loading import load_model
-from avalanche_realistic.plugins import tensor_file
+from avalanche_realistic.state import tensor_file
 
 SMALL = {"ranpac": "--options.projection_size 40", "ocm": "--options.projection_size 8"}
 

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from avalanche_realistic.models.ridge_head import RidgeHead
 from avalanche_realistic.ops import packed
 from avalanche_realistic.ops.ridge import RidgeProblem, search_ridge, solve_stably
+from avalanche_realistic.plugins.frozen.ridge_head import RidgeHead
 
 
 def data(count, width=6, classes=4):

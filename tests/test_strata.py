@@ -10,11 +10,11 @@ from torch import nn
 
 from avalanche_realistic.evaluation import measure_memory
 from avalanche_realistic.models.backbone import extract
-from avalanche_realistic.models.discriminant import DiscriminantHead, width_within
 from avalanche_realistic.models.stages import extract_watching
-from avalanche_realistic.models.strata import Strata, pooled
 from avalanche_realistic.ops.sketch import sketch
 from avalanche_realistic.plugins import StrataPlugin, Transforms, load_state, save_state
+from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, width_within
+from avalanche_realistic.plugins.frozen.strata_features import Strata, pooled
 
 
 def plain_discriminant(features, labels, queries, shrinkage):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from avalanche_realistic.models.subspace import Subspace, rising_threshold
+from avalanche_realistic.state.subspace import Subspace, rising_threshold
 
 
 def free_projector(space):

@@ -10,7 +10,7 @@ from avalanche_realistic.benchmarks import Benchmark
 from avalanche_realistic.evaluation.memory import find_holdings, measure_memory
 from avalanche_realistic.evaluation.observer import Observer
 from avalanche_realistic.evaluation.reads import ReadWatcher
-from avalanche_realistic.models.cache import raw_bytes
+from avalanche_realistic.state.cache import raw_bytes
 
 _IMAGES = 8  # of a task, in a probe
 _TOLERANCE = 1e-3  # of the largest logit; rounding stays far below it

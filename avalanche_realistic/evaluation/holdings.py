@@ -20,8 +20,8 @@ from torch.utils.data import Dataset
 
 from avalanche_realistic.evaluation.exemplars import image_bytes, stored_samples
 from avalanche_realistic.messages import require_one_of
-from avalanche_realistic.models.cache import FeatureCache
 from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.state.cache import FeatureCache
 
 KINDS = ("image", "feature", "model", "parameter", "prompt", "other")
 

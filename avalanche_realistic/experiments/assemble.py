@@ -28,7 +28,7 @@ from avalanche_realistic.experiments.settings import Settings
 from avalanche_realistic.messages import require_one_of
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import create_backbone
-from avalanche_realistic.models.cache import FeatureCache
+from avalanche_realistic.state.cache import FeatureCache
 
 _PYTHON_ONLY = ("preprocess", "tokenizer", "selector_features")
 _SET_BY_RUN = ("cache", "execution")

@@ -12,9 +12,10 @@ from torch import nn
 
 from avalanche_realistic.benchmarks import Benchmark
 from avalanche_realistic.models import parallel
-from avalanche_realistic.plugins import load_state, save_state, tensor_file
-from avalanche_realistic.plugins.base import method_of
-from avalanche_realistic.plugins.checkpoint import restore, state_of
+from avalanche_realistic.plugins import load_state, save_state
+from avalanche_realistic.plugins.core.checkpoint import restore, state_of
+from avalanche_realistic.plugins.core.method import method_of
+from avalanche_realistic.state import tensor_file
 
 STATE, PREVIOUS, EPOCH = (f"{name}.safetensors" for name in ("state", "previous", "epoch"))
 

@@ -8,7 +8,7 @@ import torch
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from avalanche_realistic.models import clip, vit
+from avalanche_realistic.models.backbones import clip, vit
 from avalanche_realistic.models.execution import backbone_pass, compiled
 from avalanche_realistic.models.input_spec import InputSpec
 from avalanche_realistic.models.nets import NETS

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import extract, freeze_own_head
-from avalanche_realistic.models.cache import FeatureCache, fingerprint
 from avalanche_realistic.models.execution import execution_of, in_pieces
 from avalanche_realistic.models.preprocess import Preprocessor
-from avalanche_realistic.models.state import Stateful
+from avalanche_realistic.state.cache import FeatureCache, fingerprint
+from avalanche_realistic.state.declarations import Stateful
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_realistic.models.state import GrowingRows, Stateful
 from avalanche_realistic.ops.devices import constant, indices
+from avalanche_realistic.state.declarations import GrowingRows, Stateful
 
 MASKED = -1e4  # the logit of a class that cannot be predicted: finite, so that losses are too
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from avalanche_realistic.models.state import Stateful
+from avalanche_realistic.state.declarations import Stateful
 
 
 def batch_norms(module: nn.Module) -> list[Any]:

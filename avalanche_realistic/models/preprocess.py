@@ -9,9 +9,9 @@ from torch import Tensor
 
 from avalanche_realistic.messages import require_at_least, require_one_of
 from avalanche_realistic.models.input_spec import InputSpec
-from avalanche_realistic.models.state import Stateful
 from avalanche_realistic.ops import images as ops
 from avalanche_realistic.ops.devices import constant
+from avalanche_realistic.state.declarations import Stateful
 
 Preprocess = Literal["auto", "raw", "prepared"] | Callable[[Tensor], Tensor]
 Interpolation = Literal["bilinear", "bicubic"]

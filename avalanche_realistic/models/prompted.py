@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from avalanche_realistic.models import vit
+from avalanche_realistic.models.backbones import vit
 from avalanche_realistic.models.classifier import Classifier, Memo
 from avalanche_realistic.models.heads import LinearHead
-from avalanche_realistic.models.state import Stateful
+from avalanche_realistic.state.declarations import Stateful
 
 
 class Prompts(NamedTuple):

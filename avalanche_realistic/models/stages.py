@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from avalanche_realistic.models import clip, vit
 from avalanche_realistic.models.backbone import extract
+from avalanche_realistic.models.backbones import clip, vit
 
 _MOST_CONVOLUTIONS = 12
 

@@ -4,9 +4,9 @@ from os import PathLike
 
 from torch import nn
 
-from avalanche_realistic.models.low_rank import require_low_rank_target
-from avalanche_realistic.plugins.base import MethodPlugin
-from avalanche_realistic.plugins.sizing import Plan
+from avalanche_realistic.plugins.adapters.low_rank import require_low_rank_target
+from avalanche_realistic.plugins.core.method import MethodPlugin
+from avalanche_realistic.plugins.core.sizing import Plan
 
 
 class LowRankPlugin(MethodPlugin):

@@ -1,0 +1,1 @@
+"""Methods that learn low-rank updates of a frozen vision transformer."""

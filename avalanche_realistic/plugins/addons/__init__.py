@@ -1,0 +1,1 @@
+"""Replay and classifier alignment, to list beside a method."""

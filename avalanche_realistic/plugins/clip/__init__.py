@@ -1,0 +1,1 @@
+"""Methods that classify with CLIP, by the names of the classes."""

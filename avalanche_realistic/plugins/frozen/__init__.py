@@ -1,0 +1,1 @@
+"""Methods that gather statistics of a frozen backbone's features."""

@@ -1,0 +1,82 @@
+"""A generative classifier: one Gaussian of frozen features for each class."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_realistic.models.backbone import feature_width
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.heads import Head, by_class_id, log_posteriors
+from avalanche_realistic.plugins.core.method import MethodPlugin
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.state.gaussians import ClassGaussians, gaussian_bytes
+
+
+class GaussianHead(Head):
+    """Log-posteriors under equal class priors."""
+
+    def __init__(self, width: int, shrinkage: float) -> None:
+        super().__init__()
+        self.shrinkage, self.gaussians = shrinkage, ClassGaussians(width)
+
+    def open(self, classes: Sequence[int]) -> None:
+        self.add_classes(classes)
+
+    def _whitener(self, row: int) -> Tensor:
+        covariance = self.gaussians.covariance(row)
+        identity = torch.eye(len(covariance)).to(covariance)
+        factor = torch.linalg.cholesky(
+            covariance.lerp(covariance.diagonal().mean() * identity, self.shrinkage)
+        )
+        return torch.linalg.solve_triangular(factor, identity, upper=False).to(self.gaussians.means)
+
+    def forward(self, features: Tensor) -> Tensor:
+        means = self.gaussians.means
+        if not len(means):
+            return by_class_id(features[:, :0], [])
+        if "whiteners" not in self.derived:
+            self.derived["whiteners"] = [self._whitener(row) for row in range(len(means))]
+        densities = [
+            whitener.diagonal().log().sum() - ((features - mean) @ whitener.T).square().sum(1) / 2
+            for mean, whitener in zip(means, self.derived["whiteners"], strict=True)
+        ]
+        return by_class_id(log_posteriors(torch.stack(densities, 1)), self.gaussians.classes)
+
+
+class GaussianPlugin(MethodPlugin):
+    """Bayes' rule over one Gaussian of frozen features for each class.
+
+    The third reference learner of *Class Incremental Learning from First Principles: A Review*.
+    Classes are learned apart and in one pass, so neither their order nor their grouping matters.
+    Stores each class's mean and triangular covariance factor.
+
+    :param shrinkage: How far each covariance is drawn towards a sphere of the same variance.
+
+    >>> plugin = GaussianPlugin(shrinkage=0.1)
+    """
+
+    def __init__(self, *, shrinkage: float = 0.5, **shared: Any) -> None:
+        super().__init__(**shared)
+        if not 0 <= shrinkage <= 1:
+            raise ValueError(f"shrinkage is a share from 0 to 1, not {shrinkage}.")
+        self.shrinkage = shrinkage
+
+    several_processes = True
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return plan.classes * gaussian_bytes(plan.width)
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        return Classifier(backbone, GaussianHead(feature_width(backbone), self.shrinkage))
+
+    def takes_steps(self) -> bool:
+        return False
+
+    def finish(self, strategy: Any) -> None:
+        head = self.model.head
+        for features, labels in self.frozen_features(strategy):
+            head.gaussians.add(features, labels)
+        head.gaussians.settle()
+        head.derived.clear()

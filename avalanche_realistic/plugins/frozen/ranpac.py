@@ -1,0 +1,137 @@
+"""RanPAC: ridge regression on random projections of frozen features."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_realistic.messages import require_at_least, require_one_of
+from avalanche_realistic.models.backbone import feature_width
+from avalanche_realistic.models.backbones import vit
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.preprocess import Transforms
+from avalanche_realistic.models.tuned import TunedClassifier
+from avalanche_realistic.models.tuning import AdapterTuning, ScaleShiftTuning
+from avalanche_realistic.plugins.core.method import MethodPlugin
+from avalanche_realistic.plugins.core.sizing import Plan, module_bytes
+from avalanche_realistic.plugins.frozen.ridge_head import RidgeHead
+from avalanche_realistic.state.cache import FeatureCache
+
+RIDGES = [10.0**exponent for exponent in range(-8, 9)]
+_UNSEARCHED_RIDGE = 1e4  # until an experience has two samples to search on
+
+
+class RanPACPlugin(MethodPlugin):
+    """RanPAC (McDonnell et al., NeurIPS 2023, arXiv:2307.02251).
+
+    Tunes a small addition to a frozen ViT on the first experience, with the strategy's optimizer
+    and epochs. From then on it takes no gradient step: it sums products of randomly projected
+    features, and classifies by ridge regression. Stores one triangle of the Gram matrix, the
+    class sums, the projection and the addition. Unlike the authors, it solves in float64.
+
+    :param tuning: ``"adapter"``, ``"ssf"``, or ``"none"``, which also works on a CNN.
+        ``"auto"`` is the paper's adapter, or none when ``online``.
+    :param projection_size: The paper's M. With 0, the features are used as they are.
+    :param ridge: A fixed ridge. By default it is searched on each experience, as in the paper.
+    :param online: Read each sample once. The features that the search needs are charged.
+    :param adapter_rank: The width of the adapters' bottleneck.
+    :param dual: Keep and charge the features while they are fewer than M / 2, to solve faster.
+    :param seed: For the projection and the search's split. By default, torch's initial seed.
+
+    >>> plugin = RanPACPlugin(online=True, projection_size=2000)
+    """
+
+    paper_transforms = Transforms(scale=(0.05, 1.0), flip=True)
+    several_processes = True
+
+    def __init__(
+        self,
+        *,
+        tuning: Literal["auto", "adapter", "ssf", "none"] = "auto",
+        projection_size: int = 10_000,
+        ridge: float | None = None,
+        online: bool = False,
+        adapter_rank: int = 64,
+        dual: bool = True,
+        seed: int | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        require_one_of("tuning", tuning, ("auto", "adapter", "ssf", "none"))
+        require_at_least(0, projection_size=projection_size, ridge=ridge)
+        require_at_least(1, adapter_rank=adapter_rank)
+        if tuning == "auto":
+            tuning = "none" if online else "adapter"
+        if online and tuning != "none":
+            raise ValueError(
+                f"RanPAC's {tuning} tuning reads the first experience again afterwards, so it is "
+                "not online. Pass tuning='none', or online=False."
+            )
+        self.tuning, self.projection_size, self.ridge = tuning, projection_size, ridge
+        self.online, self.adapter_rank, self.dual, self.seed = online, adapter_rank, dual, seed
+
+    def check_backbone(self, backbone: nn.Module) -> None:
+        if self.tuning != "none":
+            vit.require_plain(backbone, "RanPAC's tuning (tuning='none' takes any backbone)")
+
+    def _make_tuning(self, backbone: nn.Module) -> nn.Module:
+        if self.tuning == "ssf":
+            return ScaleShiftTuning(backbone)
+        return AdapterTuning(backbone, self.adapter_rank)
+
+    size_option = "projection_size"
+
+    def sizes(self, plan: Plan) -> Sequence[int]:
+        # A projection narrower than the features does worse than none.
+        return [0, *range(plan.width, 100_000)]
+
+    def planned_bytes(self, plan: Plan) -> int:
+        size, width = self.projection_size, plan.width
+        side = size or width
+        early = max(
+            (n for n in accumulate(plan.samples) if self.dual and n <= size // 2), default=0
+        )
+        searched = max(plan.samples) if self.online and self.ridge is None else 0
+        with torch.device("meta"):
+            tuning = 0 if self.tuning == "none" else module_bytes(self._make_tuning(plan.backbone))
+        sums = 2 * side * (side + 1) + 4 * side * plan.classes
+        return tuning + sums + 4 * width * (size + early + searched) + 8 * early
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        seed = torch.initial_seed() if self.seed is None else self.seed
+        ridge = _UNSEARCHED_RIDGE if self.ridge is None else self.ridge
+        width = feature_width(backbone)
+        head = RidgeHead(width, self.projection_size, ridge, seed, self.dual)
+        self.state.note(seed=seed)
+        self.state.declare("feature", searched=torch.zeros(0, width))
+        if self.tuning == "none":
+            return Classifier(backbone, head)
+        self.cache = FeatureCache()  # no other run has these weights, so the disk is no use
+        return TunedClassifier(backbone, head, self._make_tuning(backbone))
+
+    def takes_steps(self) -> bool:
+        return self.tuning != "none" and not self.model.tuned
+
+    def begin(self, strategy: Any) -> None:
+        super().begin(strategy)
+        if self.takes_steps():
+            self.model.start_tuning(self.classes)
+
+    def finish(self, strategy: Any) -> None:
+        if self.takes_steps():
+            self.model.stop_tuning()
+        searched: list[tuple[Tensor, Tensor]] = []
+        for features, labels in self.frozen_features(strategy):
+            self.model.head.learn(features, labels)
+            if self.ridge is None:
+                searched.append((features, labels))
+        if searched:
+            features, labels = map(torch.cat, zip(*searched, strict=True))
+            generator = torch.Generator().manual_seed(self.state.seed)
+            order = torch.randperm(len(labels), generator=generator)
+            self.model.head.search(features[order], labels[order], RIDGES)
+            self.log(strategy, "ridge", self.model.head.strength)
+            if self.online:
+                self.state.searched = features

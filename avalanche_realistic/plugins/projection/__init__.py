@@ -1,0 +1,1 @@
+"""Methods that keep updates orthogonal to the inputs of old tasks."""

@@ -1,0 +1,183 @@
+"""API: GPM, with layers that grow input channels when too little of their gradient is free."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.ops.subspace import square_factor
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.projection.gpm import GPMPlugin, of_layer
+from avalanche_realistic.plugins.projection.projector import Guard, input_columns
+from avalanche_realistic.state.declarations import GrowingRows
+
+
+def added_channels(retention: float, channels: int) -> int:
+    """How far a layer grows, given the share of its gradient's norm that projection keeps."""
+    return min(channels, math.ceil(max(0.0, 10 * (0.5 - retention))))
+
+
+def strongest_mixers(layer: Any, columns: Tensor, count: int) -> Tensor:
+    """Rows that mix the input channels: the leading directions of their patches' strengths."""
+    patches = columns.unflatten(0, layer.weight.shape[1:])
+    if patches.ndim == 2:
+        strengths = patches.abs()
+    else:  # a patch's largest singular value, from its far cheaper Gram matrix
+        patches = patches.permute(0, 3, 1, 2).cpu()
+        strengths = torch.linalg.eigvalsh(patches @ patches.mT)[..., -1].clamp(min=0).sqrt()
+    vectors = torch.linalg.svd(square_factor(wide(strengths)), full_matrices=False).U[:, :count]
+    return F.pad(vectors, (0, count - vectors.shape[1])).T
+
+
+class ExpandingGuard(Guard):
+    """The layer also reads mixtures of its input channels, through weights of their own."""
+
+    mixers: GrowingRows  # the paper's E, transposed: added channels x channels
+    extra: nn.Parameter  # the paper's V: outputs x added channels x kernel
+    widths: list[int]  # the added channels in all, at each task
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer, compact=True)
+        extra = nn.Parameter(layer.weight.new_zeros(0, 0, *layer.weight.shape[2:]))
+        self.declare(
+            "parameter", mixers=GrowingRows("parameter", layer.weight.shape[1]), extra=extra
+        )
+        self.note(widths=[0])
+
+    def open(self, layer: Any) -> None:
+        """Start a task at the old width, with the old mixers fixed."""
+        self.mixers.grow(self.mixers.live[:0])
+        self.widths = [*self.widths, self.widths[-1]]
+        if self.widths[-1]:  # a shared head may have gained rows
+            rows = len(layer.weight) - len(self.extra)
+            self.extra = nn.Parameter(
+                F.pad(self.extra.detach(), (0, 0) * (self.extra.ndim - 1) + (0, rows))
+            )
+
+    def expand(self, layer: Any, mixers: Tensor) -> None:
+        outputs, channels, *kernel = layer.weight.shape
+        self.mixers.grow(mixers)
+        self.widths[-1] += len(mixers)
+        bound = ((channels + self.widths[-1]) * math.prod(kernel)) ** -0.5
+        new = torch.empty(outputs, len(mixers), *kernel).uniform_(-bound, bound).to(self.extra)
+        self.extra = nn.Parameter(
+            torch.cat([self.extra.detach(), new], 1) if len(self.extra) else new
+        )
+        self.spaces[0].widen(new[0].numel())
+
+    def guarded(self, layer: Any) -> list[Tensor]:
+        return [layer.weight, self.extra] if self.widths[-1] else [layer.weight]
+
+    def widened(self, inputs: Tensor) -> Tensor:
+        if not self.widths[-1]:
+            return inputs
+        if self.extra.ndim == 2:
+            return torch.cat([inputs, F.linear(inputs, self.mixers())], dim=-1)
+        return torch.cat([inputs, F.conv2d(inputs, self.mixers()[..., None, None])], dim=1)
+
+    def weight(self, layer: Any, task: int) -> Tensor:
+        if not (width := self.widths[task]):
+            return layer.weight
+        folded = torch.einsum("oe...,ec->oc...", self.extra[:, :width], self.mixers()[:width])
+        return layer.weight + folded
+
+    def addition(self, layer: Any, inputs: Tensor) -> Tensor | None:
+        return inputs @ self.mixers().T @ self.extra.detach().T if self.widths[-1] else None
+
+
+class APIPlugin(GPMPlugin):
+    """Adaptive Plasticity Improvement (Liang and Li, CVPR 2023).
+
+    GPM, storing the smaller of each basis and its complement. Before each later task a probe
+    measures how much of each layer's gradient survives projection, and layers that keep under
+    half gain input channels. Stores GPM's state and those channels' weights. Grouped
+    convolutions do not grow. Online, the probe is the first batch alone, which is our variant.
+
+    :param probe_epochs: Epochs of plain SGD in the probe, whose updates are kept. One more pass
+        measures without updating.
+    :param probe_lr: Their learning rate.
+    :param pass_per_task: Without task labels, score each task under its own weights and norm
+        statistics. That is slower, but better once added channels have shifted the statistics.
+
+    >>> plugin = APIPlugin(horizon=20)
+    """
+
+    def __init__(
+        self,
+        *,
+        probe_epochs: int = 5,
+        probe_lr: float = 0.01,
+        pass_per_task: bool = False,
+        **gpm: Any,
+    ) -> None:
+        super().__init__(**gpm)
+        require_at_least(0, probe_epochs=probe_epochs, probe_lr=probe_lr)
+        self.probe_epochs, self.probe_lr, self.pass_per_task = probe_epochs, probe_lr, pass_per_task
+
+    def make_guard(self, layer: Any) -> Guard:
+        return ExpandingGuard(layer)
+
+    several_processes = False
+
+    def planned_layer(self, plan: Plan, outputs: int, size: int, kernel: int) -> int:
+        added = added_channels(0.0, size // kernel) * (plan.tasks - 1)
+        widest = size + added * kernel
+        basis = widest * min(widest // 2, plan.tasks * (self.max_directions or widest))
+        return 4 * (basis + added * (size // kernel + outputs * kernel))
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        model: Any = super().build(backbone)
+        model.pass_per_task = model.own_statistics = self.pass_per_task
+        return model
+
+    def _probe(self, batches: Iterable[tuple[Tensor, Tensor]], lr: float) -> list[Tensor]:
+        """Each step's retention, for each layer."""
+        optimizer = torch.optim.SGD(self.model.parameters(), lr)
+        steps = []
+        for images, labels in batches:
+            self.model.dense_backward(images, labels, -1)
+            retentions = []
+            for guard, layer in self.model.pairs():
+                gradients = [w.grad for w in guard.guarded(layer) if w.grad is not None]
+                whole = nn.utils.get_total_norm(gradients).to(images.device)
+                if gradients:
+                    guard.keep_free_part(gradients)
+                retentions.append((nn.utils.get_total_norm(gradients) / whole).nan_to_num(1.0))
+            steps.append(torch.stack(retentions))
+            if lr:
+                optimizer.step()
+        self.model.zero_grad()
+        return steps
+
+    def retention(self, strategy: Any, batch: tuple[Tensor, Tensor] | None) -> list[float]:
+        """For each layer, the mean share of its gradient's norm that projection keeps."""
+        self.model.train()
+        steps = self._probe([batch], 0.0) if batch else []
+        for lr in [] if batch else [self.probe_lr] * self.probe_epochs + [0.0]:
+            dataset = strategy.experience.dataset.train()
+            shuffled = dataset.subset(torch.randperm(len(dataset)).tolist())
+            steps += self._probe(self.batches(strategy, shuffled), lr)
+        return torch.stack(steps).mean(0).tolist()
+
+    def adapt(self, strategy: Any, batch: tuple[Tensor, Tensor] | None) -> None:
+        pairs = self.model.pairs()
+        for guard, layer in pairs:
+            guard.open(layer)
+        counts = [
+            added_channels(share, layer.weight.shape[1]) if len(guard.spaces) == 1 else 0
+            for (guard, layer), share in zip(pairs, self.retention(strategy, batch), strict=True)
+        ]
+        if not any(counts):
+            return
+        inputs = self.model.layer_inputs((batch or self.draw_samples(strategy))[0], -1)
+        for index, ((guard, layer), count) in enumerate(zip(pairs, counts, strict=True)):
+            if count:
+                most = of_layer(self.max_columns, index)
+                columns = torch.cat([input_columns(layer, x, most) for x in inputs[index]], dim=1)
+                guard.expand(layer, strongest_mixers(layer, columns, count))

@@ -1,0 +1,153 @@
+"""TRGP: GPM, with learned scalings of the weights inside the spaces of related old tasks."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.ops.subspace import fewest_reaching, square_factor
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.projection.gpm import GPMPlugin
+from avalanche_realistic.plugins.projection.projector import Guard
+from avalanche_realistic.state.declarations import GrowingRows
+
+
+def trust_region(gradient: Tensor, bases: Sequence[Tensor], least: float, most: int) -> list[int]:
+    """The old tasks whose spaces hold the largest shares of the gradient, above ``least``."""
+    shares = [float((gradient @ basis).norm()) for basis in bases]
+    ranked = sorted(range(len(bases)), key=lambda task: -shares[task])
+    return [task for task in ranked[:most] if shares[task] > least * float(gradient.norm())]
+
+
+class ScalingGuard(Guard):
+    """Each task's basis is a choice of the shared basis's columns."""
+
+    members: Tensor  # tasks x groups x columns: which belong to the task
+    scalings: GrowingRows  # every Q − I, flattened, in the order of `regions`
+    regions: list[list[tuple[int, int]]]  # for each task, its (group, old task) pairs
+
+    in_progress = ("derived",)
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        members = torch.zeros(0, len(self.spaces), 0, dtype=torch.bool)
+        self.declare("feature", members=members)
+        self.declare("parameter", scalings=GrowingRows("parameter"))
+        self.note(regions=[[]])
+
+    def basis(self, group: int, task: int) -> Tensor:
+        basis = self.spaces[group].basis
+        return basis[:, self.members[task, group, : basis.shape[1]]]
+
+    def _area(self, region: Sequence[tuple[int, int]]) -> int:
+        return sum(int(self.members[old, group].sum()) ** 2 for group, old in region)
+
+    def open(self, gradient: Tensor | None, least: float, most: int) -> None:
+        region = []
+        for group, rows in enumerate(() if gradient is None else gradient.chunk(len(self.spaces))):
+            bases = [self.basis(group, task) for task in range(len(self.members))]
+            region += [(group, old) for old in trust_region(rows.flatten(1), bases, least, most)]
+        self.regions = [*self.regions, region]
+        self.scalings.grow(torch.zeros(self._area(region)))
+        self.derived.clear()
+
+    def _terms(self, layer: Any, task: int) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        """The group, B, WB and Q − I of each of a task's scalings."""
+        task %= len(self.regions)
+        rows = layer.weight.detach().flatten(1).chunk(len(self.spaces))
+        is_newest = task == len(self.regions) - 1
+        # WB stands still while W's updates are orthogonal to B, so a task's steps share it.
+        memo = self.derived if self.training else {}
+        if "fixed" not in memo:
+            bases = [(group, self.basis(group, old)) for group, old in self.regions[task]]
+            memo["fixed"] = [(group, basis, rows[group] @ basis) for group, basis in bases]
+        start = 0 if is_newest else sum(map(self._area, self.regions[:task]))
+        flat = self.scalings.live if is_newest else self.scalings.fixed
+        for group, basis, image in memo["fixed"]:
+            side = basis.shape[1]
+            yield group, basis, image, flat[start : start + side * side].view(side, side)
+            start += side * side
+
+    def weight(self, layer: Any, task: int) -> Tensor:
+        if not self.regions[task]:
+            return layer.weight
+        groups = list(layer.weight.flatten(1).chunk(len(self.spaces)))
+        for group, basis, image, scaling in self._terms(layer, task):
+            groups[group] = torch.addmm(groups[group], image @ scaling, basis.T)
+        return torch.cat(groups).view(layer.weight.shape)
+
+    def addition(self, layer: Any, inputs: Tensor) -> Tensor | None:
+        terms = [inputs @ b @ scaling.T @ wb.T for _, b, wb, scaling in self._terms(layer, -1)]
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def remember(self, columns: list[Tensor], threshold: float, most: int | None = None) -> None:
+        chosen = []
+        for space, own in zip(self.spaces, map(square_factor, columns), strict=True):
+            energies, vectors, total = space.free_spectrum(own)
+            old = space.rank
+            scores = torch.cat([(space.basis.to(own).T @ own).square().sum(1), energies])
+            ranked = scores.argsort(descending=True, stable=True)
+            best = ranked[: fewest_reaching(scores[ranked], threshold * total)][:most]
+            space.protect(vectors[:, : int((best >= old).sum())])
+            chosen.append(best)
+        grown = max(space.rank for space in self.spaces) - self.members.shape[2]
+        self.members = F.pad(self.members, (0, grown, 0, 0, 0, 1))
+        for group, best in enumerate(chosen):
+            self.members[-1, group, best] = True
+        self.derived.clear()
+
+
+class TRGPPlugin(GPMPlugin):
+    """Trust Region Gradient Projection (Lin et al., ICLR 2022, arXiv:2202.02931).
+
+    GPM, where each task also learns to rescale the frozen part of each layer inside the spaces of
+    the old tasks that its gradient is most aligned with. Stores GPM's state, which columns belong
+    to which task, and the scalings. Without task labels it makes one pass for each task.
+
+    :param trust: The least share of the gradient's norm that an old task's space must hold.
+    :param most_trusted: The most old tasks that a layer rescales.
+    :param collect_scaled: Protect the inputs that a task really produces. The authors collect
+        them without the task's scalings, which makes the protection approximate.
+
+    >>> plugin = TRGPPlugin(horizon=10)
+    """
+
+    def __init__(
+        self, *, trust: float = 0.5, most_trusted: int = 2, collect_scaled: bool = False, **gpm: Any
+    ) -> None:
+        super().__init__(**gpm)
+        require_at_least(0, trust=trust, most_trusted=most_trusted)
+        self.trust, self.most_trusted, self.collect_scaled = trust, most_trusted, collect_scaled
+
+    def make_guard(self, layer: Any) -> Guard:
+        return ScalingGuard(layer)
+
+    several_processes = False
+
+    def planned_layer(self, plan: Plan, outputs: int, size: int, kernel: int) -> int:
+        side = min(size, self.max_directions or size)
+        scalings = sum(min(task, self.most_trusted) for task in range(plan.tasks)) * side**2
+        members = plan.tasks * min(size, plan.tasks * side)
+        return super().planned_layer(plan, outputs, size, kernel) + 4 * scalings + members
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        model: Any = super().build(backbone)
+        model.pass_per_task = True
+        return model
+
+    def adapt(self, strategy: Any, batch: tuple[Tensor, Tensor] | None) -> None:
+        with self.model.evaluating():
+            self.model.dense_backward(*batch or self.draw_samples(strategy), None)
+        for guard, layer in self.model.pairs():
+            guard.open(layer.weight.grad, self.trust, self.most_trusted)
+        self.model.zero_grad()
+
+    def collect(self, images: Tensor) -> list[list[Tensor]]:
+        scaled = super().collect(images)
+        if self.collect_scaled or not self.task:
+            return scaled
+        return self.model.layer_inputs(images, None)

@@ -1,0 +1,119 @@
+"""CODA-Prompt: each image's prefix is a weighted sum of components."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.prompted import (
+    PromptPool,
+    Prompts,
+    check_prefix_lengths,
+    checked_blocks,
+)
+from avalanche_realistic.ops.subspace import orthonormal_after
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.prompts.base import PromptPlugin
+from avalanche_realistic.state.declarations import GrowingRows
+
+
+def fresh_rows(old: Tensor, count: int) -> Tensor:
+    """Random unit rows, orthogonal to each other and to ``old`` while there is room."""
+    rows = F.normalize(torch.randn(count, old.shape[1], dtype=torch.float64))
+    if (room := old.shape[1] - len(old)) > 0:
+        rows[:room] = orthonormal_after(old.detach().cpu().double().T, rows[:room].T).T
+    return rows
+
+
+def component_weights(queries: Tensor, attention: Tensor, keys: Tensor) -> Tensor:
+    """cos(query ⊙ attention_j, key_j) for each query and j, without forming each product."""
+    lengths = (queries.square() @ attention.square().T).clamp(min=1e-24).sqrt()
+    return queries @ (attention * F.normalize(keys)).T / lengths
+
+
+def orthogonality_error(rows: Tensor) -> Tensor:
+    return (rows @ rows.T - torch.eye(len(rows), device=rows.device)).square().mean()
+
+
+class CodaPool(PromptPool):
+    components: GrowingRows  # each of the three is rows x blocks x numbers
+    keys: GrowingRows
+    attention: GrowingRows
+
+    def __init__(self, width: int, blocks: list[int], length: int, count: int, mu: float) -> None:
+        super().__init__()
+        self.width, self.blocks, self.rows_per_task, self.mu = width, blocks, count, mu
+        self.declare(
+            "prompt",
+            components=GrowingRows("prompt", len(blocks), length * width),
+            keys=GrowingRows("prompt", len(blocks), width),
+            attention=GrowingRows("prompt", len(blocks), width),
+        )
+
+    def _tables(self) -> tuple[GrowingRows, ...]:
+        return self.components, self.keys, self.attention
+
+    def grow(self) -> None:
+        for table in self._tables():
+            table.grow(
+                torch.stack([fresh_rows(old, self.rows_per_task) for old in table().unbind(1)], 1)
+            )
+
+    def forward(self, queries: Tensor) -> Prompts:
+        by_block = zip(self.blocks, *(table().unbind(1) for table in self._tables()), strict=True)
+        prefixes = {
+            block: (component_weights(queries, attention, keys) @ parts).unflatten(
+                1, (-1, self.width)
+            )
+            for block, parts, keys, attention in by_block
+        }
+        return Prompts(prefixes=prefixes)
+
+    def penalty(self, queries: Tensor) -> Tensor | None:
+        if not self.mu:
+            return None
+        errors = [orthogonality_error(r) for table in self._tables() for r in table().unbind(1)]
+        return self.mu * torch.stack(errors).sum()
+
+
+class CodaPromptPlugin(PromptPlugin):
+    """CODA-Prompt (Smith et al., CVPR 2023, arXiv:2211.13218).
+
+    Each task adds components, with their keys and attention vectors, orthogonal to the old ones,
+    which are then fixed. Stores all three, and the head. The number of tasks need not be known.
+
+    :param components_per_task: The authors use 100 divided by the number of tasks.
+    :param length: The rows of a prefix: half keys, half values.
+    :param blocks: By default the first five.
+    :param orthogonality: The weight of the orthogonality penalty: 0 in the authors' code.
+
+    >>> plugin = CodaPromptPlugin(components_per_task=20)
+    """
+
+    def __init__(
+        self,
+        *,
+        components_per_task: int = 10,
+        length: int = 8,
+        blocks: list[int] | None = None,
+        orthogonality: float = 0.0,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        check_prefix_lengths(length=length)
+        require_at_least(1, components_per_task=components_per_task, length=length)
+        require_at_least(0, orthogonality=orthogonality)
+        self.components_per_task, self.length = components_per_task, length
+        self.blocks, self.orthogonality = blocks, orthogonality
+
+    size_option = "components_per_task"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(1, 10_000)
+
+    def make_pool(self, backbone: Any) -> PromptPool:
+        blocks = checked_blocks(self.blocks or range(len(backbone.blocks))[:5], backbone, "blocks")
+        count = self.components_per_task
+        return CodaPool(backbone.embed_dim, blocks, self.length, count, self.orthogonality)

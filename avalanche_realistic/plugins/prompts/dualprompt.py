@@ -1,0 +1,102 @@
+"""DualPrompt: shared prefixes in early blocks, and one expert prefix for each task after them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_realistic.models.prompted import (
+    PromptPool,
+    Prompts,
+    check_prefix_lengths,
+    checked_blocks,
+)
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.prompts.base import PromptPlugin
+from avalanche_realistic.state.declarations import GrowingRows
+
+
+class DualPool(PromptPool):
+    general: nn.Parameter  # blocks x length x width
+    experts: GrowingRows  # tasks x blocks x length x width
+    keys: GrowingRows  # tasks x blocks x width
+
+    def __init__(
+        self, width: int, blocks: tuple[list[int], list[int]], lengths: tuple[int, int]
+    ) -> None:
+        super().__init__()
+        self.general_blocks, self.expert_blocks = blocks
+        self.declare(
+            "prompt",
+            general=nn.Parameter(torch.rand(len(blocks[0]), lengths[0], width)),
+            experts=GrowingRows("prompt", len(blocks[1]), lengths[1], width),
+            keys=GrowingRows("prompt", len(blocks[1]), width),
+        )
+
+    def grow(self) -> None:
+        for table in (self.experts, self.keys):
+            table.grow(torch.rand(1, *table.live.shape[1:]))
+
+    def _similarity(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return torch.einsum("bd,tld->lbt", F.normalize(queries), F.normalize(keys, dim=2))
+
+    def forward(self, queries: Tensor) -> Prompts:
+        def for_all(prefixes: Tensor) -> Tensor:
+            return prefixes[:, None].expand(-1, len(queries), -1, -1)
+
+        prefixes = dict(zip(self.general_blocks, for_all(self.general), strict=True))
+        if len(self.keys.live) and self.training:
+            prefixes |= zip(self.expert_blocks, for_all(self.experts.live[0]), strict=True)
+        elif len(self.keys.live):
+            experts, nearest = self.experts(), self._similarity(queries, self.keys()).argmax(2)
+            prefixes |= {b: experts[nearest[i], i] for i, b in enumerate(self.expert_blocks)}
+        return Prompts(prefixes=prefixes)
+
+    def penalty(self, queries: Tensor) -> Tensor:
+        return (1 - self._similarity(queries, self.keys.live)).sum()
+
+
+class DualPromptPlugin(PromptPlugin):
+    """DualPrompt (Wang et al., ECCV 2022, arXiv:2204.04799), as in CODA-Prompt's code.
+
+    Training uses the current task's expert and draws its keys towards the queries. At test time
+    each image takes, in each block, the expert with the nearest key. Stores the prefixes, the
+    keys and the head; the experts grow with the tasks.
+
+    :param general_length: The rows of a shared prefix: half keys, half values.
+    :param expert_length: The rows of an expert prefix.
+    :param general_blocks: By default blocks 0 and 1, or fewer in a ViT of under four blocks.
+    :param expert_blocks: By default the next three.
+
+    >>> plugin = DualPromptPlugin(expert_length=40)
+    """
+
+    def __init__(
+        self,
+        *,
+        general_length: int = 6,
+        expert_length: int = 20,
+        general_blocks: list[int] | None = None,
+        expert_blocks: list[int] | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        check_prefix_lengths(general_length=general_length, expert_length=expert_length)
+        self.general_length, self.expert_length = general_length, expert_length
+        self.general_blocks, self.expert_blocks = general_blocks, expert_blocks
+
+    size_option = "expert_length"
+
+    def sizes(self, plan: Plan) -> range:
+        return range(2, 1000, 2)
+
+    def make_pool(self, backbone: Any) -> PromptPool:
+        depth, general, experts = len(backbone.blocks), self.general_blocks, self.expert_blocks
+        if general is None:
+            general = [b for b in range(min(2, depth // 2)) if b not in (experts or ())]
+        if experts is None:
+            experts = list(range(max(general, default=-1) + 1, depth))[:3]
+        checked_blocks([*general, *experts], backbone, "general_blocks + expert_blocks")
+        lengths = self.general_length, self.expert_length
+        return DualPool(backbone.embed_dim, (general, experts), lengths)

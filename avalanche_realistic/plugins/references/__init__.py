@@ -1,0 +1,1 @@
+"""Lower and upper bounds to compare methods with."""

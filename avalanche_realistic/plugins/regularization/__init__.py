@@ -1,0 +1,1 @@
+"""Methods that hold a network near what it was, without stored images."""

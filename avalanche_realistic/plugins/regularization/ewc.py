@@ -1,0 +1,99 @@
+"""Elastic Weight Consolidation, with Avalanche's estimate of the importances."""
+
+from typing import Any
+
+import torch
+from avalanche.training import plugins as upstream
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.backbone import feature_width
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.heads import LinearHead, only_classes
+from avalanche_realistic.models.preprocess import Transforms
+from avalanche_realistic.plugins.core.method import MethodPlugin
+from avalanche_realistic.plugins.core.sizing import Plan
+
+
+class EWCPlugin(MethodPlugin):
+    """EWC (Kirkpatrick et al., PNAS 2017, arXiv:1612.00796), in LibContinual's form.
+
+    Cross-entropy on the current classes, and a pull of each backbone weight towards its last
+    value. Old head rows never move. Stores one anchor and one importance for each weight; old and
+    new importances are mixed by their shares of the classes. The pull is capped at what one
+    step can follow without overshooting.
+
+    :param strength: The loss gains this times Σ importance · (weight − anchor)².
+    :param online: Read each sample once, by taking the importances from the training steps.
+
+    >>> plugin = EWCPlugin(strength=100.0)
+    """
+
+    paper_transforms = Transforms(pad=4, flip=True)
+
+    def __init__(self, *, strength: float = 500.0, online: bool = False, **shared: Any) -> None:
+        super().__init__(**shared)
+        require_at_least(0, strength=strength)
+        self.strength, self.online = strength, online
+        self._squares: Any = 0
+
+    in_progress = ("_squares",)
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return 3 * plan.trained + plan.head
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        self.state.declare("model", anchor=torch.zeros(0), importance=torch.zeros(0))
+        return Classifier(backbone, LinearHead(feature_width(backbone)), frozen=False)
+
+    def _weights(self) -> dict[str, Tensor]:
+        named = self.model.backbone.named_parameters("backbone")
+        return {name: weight for name, weight in named if weight.requires_grad}
+
+    @torch.no_grad()
+    def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        """Add the penalty's gradient directly, which spares autograd three copies of the model."""
+        weights = list(self._weights().values())
+        for weight in weights:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        gradients: list[Any] = [weight.grad for weight in weights]
+        if self.online:
+            self._squares = self._squares + parameters_to_vector(gradients).square()
+        if len(self.state.anchor):
+            # A stiffer pull would throw a weight past its anchor in one step, and diverge.
+            rate = max(group["lr"] for group in strategy.optimizer.param_groups)
+            stiffness = (2 * self.strength * self.state.importance).clamp_(max=1 / max(rate, 1e-30))
+            pull = (parameters_to_vector(weights) - self.state.anchor) * stiffness
+            for gradient, part in zip(
+                gradients, pull.split([w.numel() for w in weights]), strict=True
+            ):
+                gradient.add_(part.view(gradient.shape))
+
+    def _importance(self, strategy: Any) -> Tensor:
+        if self.online:
+            return self._squares / strategy.clock.train_exp_iterations
+
+        def criterion(logits: Tensor, labels: Tensor) -> Tensor:
+            return nn.functional.cross_entropy(only_classes(logits, self.classes), labels)
+
+        dataset = strategy.experience.dataset.eval()
+        shuffled = dataset.subset(torch.randperm(len(dataset)).tolist())
+        with self.model.evaluating():
+            found = upstream.EWCPlugin(self.strength).compute_importances(
+                self.model,
+                criterion,
+                strategy.optimizer,
+                shuffled,
+                strategy.device,
+                strategy.train_mb_size,
+            )
+        return parameters_to_vector(found[name].data for name in self._weights())
+
+    def finish(self, strategy: Any) -> None:
+        importance, self._squares = self._importance(strategy), 0
+        if len(self.state.anchor):
+            old_share = len(self.old_classes) / len(self.model.head.classes)
+            importance = importance.lerp(self.state.importance, old_share)
+        self.state.importance = importance
+        self.state.anchor = parameters_to_vector(self._weights().values()).detach()

@@ -1,0 +1,58 @@
+"""Learning without Forgetting, with Avalanche's distillation loss."""
+
+from typing import Any
+
+from avalanche.training.regularization import LearningWithoutForgetting
+from torch import Tensor, nn
+
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.backbone import feature_width
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.heads import LinearHead
+from avalanche_realistic.models.preprocess import Transforms
+from avalanche_realistic.models.teacher import Teacher
+from avalanche_realistic.plugins.core.method import MethodPlugin
+from avalanche_realistic.plugins.core.sizing import Plan
+
+
+class LwFPlugin(MethodPlugin):
+    """LwF (Li and Hoiem, arXiv:1606.09282).
+
+    Cross-entropy on the current classes, and distillation of the old ones on the same images.
+    The loss is Avalanche's; its teacher is ours, since Avalanche's stays in training mode.
+
+    :param alpha: The weight of the distillation.
+    :param temperature: Of the distillation.
+
+    >>> plugin = LwFPlugin(alpha=1.0)
+    """
+
+    paper_transforms = Transforms(pad=4, flip=True)
+
+    def __init__(self, *, alpha: float = 3.0, temperature: float = 2.0, **shared: Any) -> None:
+        super().__init__(**shared)
+        require_at_least(0, alpha=alpha)
+        require_at_least(1e-6, temperature=temperature)
+        self.alpha, self.temperature = alpha, temperature
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return plan.trained + plan.copy + 2 * plan.head
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        model = Classifier(
+            backbone, LinearHead(feature_width(backbone), train_old=True), frozen=False
+        )
+        self.state.declare("model", teacher=Teacher(backbone, model.head))
+        return model
+
+    def penalty(self, strategy: Any) -> Tensor | None:
+        if not self.old_classes:
+            return None
+        upstream = LearningWithoutForgetting(self.alpha, self.temperature)
+        upstream.prev_model = self.state.teacher
+        upstream.prev_classes_by_task[0] = set(self.old_classes)
+        unmasked = self.model.head(self.memo.last["features"])
+        return upstream(self.memo.last["view"], unmasked, self.model)
+
+    def finish(self, strategy: Any) -> None:
+        self.state.teacher.copy(self.model)

@@ -1,0 +1,64 @@
+"""ER-AML: replay, where incoming samples are learned by a contrastive loss."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.heads import cosines
+from avalanche_realistic.ops.devices import constant
+from avalanche_realistic.plugins.replay.reservoir import ReservoirPlugin
+
+
+def pick(allowed: Tensor) -> Tensor:
+    """For each row, one of its true columns at random."""
+    return torch.rand(allowed.shape, device=allowed.device).where(allowed, -1).argmax(1)
+
+
+def contrastive_loss(similarity: Tensor, same_class: Tensor) -> Tensor:
+    """The mean over anchors (rows) of minus the mean log-odds of the columns of their class."""
+    return -((similarity.log_softmax(1) * same_class).sum(1) / same_class.sum(1)).mean()
+
+
+class ERAMLPlugin(ReservoirPlugin):
+    """Experience replay with asymmetric metric learning (Caccia et al., ICLR 2022).
+
+    From the second task on, each incoming sample is contrasted with one sample of its class and
+    one of another current class, from its batch or the buffer. Only replay trains the head.
+    Stores a reservoir of images.
+
+    :param temperature: Of the contrastive loss.
+
+    >>> plugin = ERAMLPlugin(memory_size=500)
+    """
+
+    def __init__(self, *, temperature: float = 0.2, **reservoir: Any) -> None:
+        super().__init__(**reservoir)
+        require_at_least(1e-6, temperature=temperature)
+        self.temperature = temperature
+
+    def loss(self, strategy: Any) -> Tensor:
+        if not self.old_classes:
+            return strategy.loss
+        labels, exemplars = strategy.mb_y, self.state.exemplars
+        pool = torch.cat([labels, exemplars.labels])
+        same = labels[:, None] == pool
+        negatives = ~same
+        if len(self.classes) > 1:
+            negatives &= (pool[:, None] == constant(self.classes, pool)).any(1)
+        positives = same.clone().fill_diagonal_(False)
+        usable = positives.any(1) & negatives.any(1)
+        loss = self.replay_loss()
+        if not usable.any():
+            return loss
+        chosen = torch.cat([pick(positives[usable]), pick(negatives[usable])])
+        streamed, stored = chosen[chosen < len(labels)], chosen[chosen >= len(labels)]
+        features = self.memo.last["features"]
+        others = [features[streamed]]
+        if len(stored):
+            images, _ = exemplars.read(stored - len(labels))
+            with self.norms_for(images):
+                others.append(self.model.encode(self.model.prepare(images)))
+        similarity = cosines(features[usable], torch.cat(others)) / self.temperature
+        return loss + contrastive_loss(similarity, same[usable][:, torch.cat([streamed, stored])])

@@ -1,0 +1,157 @@
+"""OCM: online learning by maximising mutual information between views."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.backbone import feature_width
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.heads import LinearHead
+from avalanche_realistic.models.teacher import Teacher
+from avalanche_realistic.ops import images as ops
+from avalanche_realistic.ops.devices import constant, indices
+from avalanche_realistic.plugins.core.optimizers import KeptOptimizerState
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.replay.reservoir import ReservoirPlugin
+
+_TEMPERATURE = 0.07
+
+
+def sixteen_views(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each half turned or not, then the whole turned by quarters; and each view's pseudo-class."""
+    if images.shape[2] != images.shape[3] or images.shape[3] % 2:
+        raise ValueError(
+            f"OCM needs square images with an even side, not {tuple(images.shape[2:])}."
+        )
+    halves = [(half, half.flip(2, 3)) for half in images.chunk(2, dim=3)]
+    mixed = torch.cat([torch.cat([left, right], 3) for right in halves[1] for left in halves[0]])
+    views = torch.cat([mixed.rot90(turns, (2, 3)) for turns in range(4)])
+    return views, (16 * labels + torch.arange(16, device=labels.device)[:, None]).flatten()
+
+
+def augment(images: Tensor) -> Tensor:
+    images = ops.random_flip(images)
+    if images.shape[1] == 3:
+        grey = (images * constant([0.299, 0.587, 0.114], images)[:, None, None]).sum(1, True)
+        images = ops.choose(0.25, grey.expand_as(images), images)
+    size = images.shape[2], images.shape[3]
+    boxes = ops.draw_boxes(len(images), size, (0.3, 1.0), images.device)
+    return ops.resized_crops(images, boxes, size, "bilinear")
+
+
+def memory_loss(similarity: Tensor, classes: Tensor) -> Tensor:
+    """Minus the mean log-odds of each row's own pseudo-class, itself included."""
+    same = classes[:, None] == classes
+    return (similarity.logsumexp(1) - (similarity * same).sum(1) / same.sum(1)).mean()
+
+
+def stream_loss(similarity: Tensor, classes: Tensor) -> Tensor:
+    """For rows whose second half holds the twins of the first. No row is compared with itself."""
+    same = classes[:, None] == classes
+    itself = torch.eye(len(classes), dtype=torch.bool, device=classes.device)
+    losses = similarity.masked_fill(itself, -torch.inf).logsumexp(1, True) - similarity
+    twins = losses.roll(len(classes) // 2, 1).diagonal()
+    return (twins + 2 * (losses * (same & ~itself)).sum(1) / same.sum(1)).mean()
+
+
+class OCMPlugin(ReservoirPlugin):
+    """Online Continual learning through Mutual information (Guo et al., ICML 2022).
+
+    Sixteen views of each image are pseudo-classes in contrastive losses on the stream, on the
+    buffer and against a teacher. After the first task, only replay trains the head. Stores a
+    reservoir of images, the teacher, and the optimizer's state, which the authors never reset.
+    As theirs does, the teacher normalises with its batch's statistics.
+
+    :param projection_size: The width of the contrastive space. The features must be wider.
+
+    >>> plugin = OCMPlugin(memory_size=1000)
+    """
+
+    def __init__(
+        self,
+        *,
+        memory_size: int = 5000,
+        replay_size: int = 64,
+        projection_size: int = 128,
+        **shared: Any,
+    ) -> None:
+        super().__init__(memory_size=memory_size, replay_size=replay_size, **shared)
+        require_at_least(1, projection_size=projection_size)
+        self.projection_size = projection_size
+
+    def planned_bytes(self, plan: Plan) -> int:
+        projector = 4 * (plan.width + 1) * self.projection_size
+        counters = 4 * (len(list(plan.backbone.parameters())) + 3)
+        adam = 2 * (plan.trained + plan.head + projector) + counters
+        return super().planned_bytes(plan) + plan.copy + plan.head + 2 * projector + adam
+
+    def build(self, backbone: nn.Module) -> Classifier:
+        if (width := feature_width(backbone)) <= self.projection_size:
+            raise ValueError(
+                f"OCM needs features wider than projection_size={self.projection_size}, but this "
+                f"backbone gives {width}. Lower projection_size."
+            )
+        model = Classifier(backbone, LinearHead(width, train_old=True), frozen=False)
+        model.declare("parameter", projector=nn.Linear(width, self.projection_size))
+        teacher = Teacher(backbone, model.head)
+        self.state.declare("model", teacher=teacher, old_projector=deepcopy(model.projector))
+        self.state.declare("parameter", optimizer=KeptOptimizerState())
+        return model
+
+    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        super().before_training_exp(strategy, **kwargs)
+        self.state.optimizer.restore(strategy.optimizer, self.model)
+
+    def _prepared(self, images: Tensor) -> Tensor:
+        return self.model.prepare.standard(images, augment=False)
+
+    def _similarity(self, features: Tensor) -> Tensor:
+        z = F.normalize(self.model.projector(features))
+        start = int(torch.randint(features.shape[1] - self.projection_size, ()))
+        window = F.normalize(features)[:, start : start + self.projection_size]
+        return z @ (z + window).T / _TEMPERATURE
+
+    def _logits(self, images: Tensor) -> Tensor:
+        with self.norms_for(images):
+            return self.model.head(self.model.encode(self._prepared(augment(images))))
+
+    def loss(self, strategy: Any) -> Tensor:
+        batches = [(strategy.mb_x, strategy.mb_y)]
+        if self.old_classes:
+            count = min(self.replay_size, 7 * len(self.model.head.classes))
+            batches.append(self.state.exemplars.draw(count))
+        batches = [(self.model.prepare.own(images), labels) for images, labels in batches]
+        views = [sixteen_views(*batch) for batch in batches]
+        inputs = [self._prepared(torch.cat([images, augment(images)])) for images, _ in views]
+        features = self.model.encode(torch.cat(inputs)).split(list(map(len, inputs)))
+
+        # The head learns from the stream only while nothing is replayed.
+        images, labels = batches[-1]
+        loss = stream_loss(self._similarity(features[0]), views[0][1].repeat(2))
+        loss = loss + F.cross_entropy(self._logits(images), labels)
+        if not self.old_classes:
+            return loss
+
+        classes, teacher = views[1][1], self.state.teacher.train()
+        with torch.no_grad():
+            past = F.normalize(
+                self.state.old_projector(teacher.features(inputs[1][: len(classes)]))
+            )
+            old_logits = teacher.train(len(images) > 1)(self._prepared(augment(images)))
+        now = F.normalize(self.model.projector(features[1][: len(classes)]))
+        old = indices(self.old_classes, old_logits)
+        return (
+            loss
+            + memory_loss(self._similarity(features[1]), classes.repeat(2))
+            + memory_loss(now @ past.T / _TEMPERATURE, classes)
+            + F.mse_loss(self._logits(images)[:, old], old_logits[:, old])
+        )
+
+    def finish(self, strategy: Any) -> None:
+        self.state.teacher.copy(self.model)
+        self.state.old_projector.load_state_dict(self.model.projector.state_dict())
+        self.state.optimizer.keep(strategy.optimizer, self.model)

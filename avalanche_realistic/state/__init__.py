@@ -1,0 +1,1 @@
+"""What a learner keeps: declarations, tensor files, buffers and the feature cache."""

@@ -1,0 +1,82 @@
+"""Stored images: the one buffer behind every method that keeps any."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from avalanche_realistic.ops.devices import indices
+from avalanche_realistic.state.declarations import Stateful
+
+
+class Exemplars(Stateful):
+    """Images and their labels. Raw images take one byte for each value.
+
+    Prepared ones, whose range is unknown, are kept as they came.
+    """
+
+    images: Tensor
+    labels: Tensor
+    offered: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare(
+            "image",
+            images=torch.zeros(0, dtype=torch.uint8),
+            labels=torch.zeros(0, dtype=torch.int32),
+        )
+        self.note(offered=0)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        rows = rows if isinstance(rows, slice) else indices(rows, self.labels)
+        images = self.images[rows]
+        return images / 255 if images.dtype == torch.uint8 else images, self.labels[rows].long()
+
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Up to ``count`` samples, uniformly and without replacement."""
+        return self.read(torch.randperm(len(self))[:count])
+
+    def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return (self.read(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def trim(self, per_class: int) -> None:
+        """Keep the first so many of each class."""
+        ordered, order = self.labels.cpu().sort(stable=True)
+        places = torch.arange(len(self)) - torch.searchsorted(ordered, ordered)
+        self.keep(order[places < per_class])
+
+    def keep(self, rows: Tensor) -> None:
+        self.images, self.labels = self.images[rows], self.labels[rows]
+
+    def clear(self) -> None:
+        self.keep(torch.arange(0))
+        self.offered = 0
+
+    def add(self, images: Tensor, labels: Tensor, raw: bool | None) -> None:
+        images = _stored(images, raw)
+        self.images = torch.cat([self.images, images]) if len(self) else images.clone()
+        self.labels = torch.cat([self.labels, labels.int()])
+
+    def offer(self, images: Tensor, labels: Tensor, raw: bool | None, capacity: int) -> None:
+        """Reservoir sampling (Vitter, 1985): all samples offered so far are equally likely held."""
+        if room := min(max(capacity - len(self), 0), len(labels)):
+            self.add(images[:room], labels[:room], raw)
+        counts = self.offered + torch.arange(room, len(labels)) + 1
+        slots = (torch.rand(len(counts), dtype=torch.float64) * counts).long().tolist()
+        # A later sample of the batch displaces an earlier one in the same slot.
+        chosen = {slot: room + i for i, slot in enumerate(slots) if slot < capacity}
+        if chosen:
+            places, rows = indices([list(chosen), list(chosen.values())], labels)
+            self.images[places] = _stored(images[rows], raw)
+            self.labels[places] = labels[rows].int()
+        self.offered += len(labels)
+
+
+def _stored(images: Tensor, raw: bool | None) -> Tensor:
+    if raw and images.is_floating_point():
+        return (images.detach() * 255).round().clamp(0, 255).to(torch.uint8)
+    return images.detach()
