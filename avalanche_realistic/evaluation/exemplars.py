@@ -1,7 +1,8 @@
-"""The stored size of the samples that a dataset view points to."""
+"""The samples that a dataset view points to, and their stored size."""
 
-from bisect import bisect_right
+import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,47 +12,76 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+# For each living dataset, by its id, the sizes of those samples that had to be loaded to be known.
+_LOADED_SIZES: dict[int, dict[int, int]] = {}
 
-def _origin(dataset: Any, index: int) -> tuple[Any, int]:
-    """The dataset that really holds a sample, and the sample's index there."""
-    while True:
-        if isinstance(dataset, AvalancheDataset):
-            dataset = dataset._flat_data
-        elif isinstance(dataset, FlatData):
-            part, index = dataset._get_idx(index)
-            dataset = dataset._datasets[part]
-        elif isinstance(dataset, Subset):
-            dataset, index = dataset.dataset, int(dataset.indices[index])
-        elif isinstance(dataset, ConcatDataset):
-            part = bisect_right(dataset.cumulative_sizes, index)
-            index -= dataset.cumulative_sizes[part - 1] if part else 0
-            dataset = dataset.datasets[part]
+
+def origins(dataset: Any) -> Iterator[tuple[Any, np.ndarray]]:
+    """The datasets that really hold a view's samples, each with the samples' indices there."""
+    pending = [(dataset, np.arange(len(dataset)))]
+    while pending:
+        dataset, rows = pending.pop()
+        if not len(rows):
+            continue
+        ancestors = type(dataset).__mro__  # isinstance is slow on Avalanche's protocol classes
+        if AvalancheDataset in ancestors:
+            pending.append((dataset._flat_data, rows))
+        elif FlatData in ancestors:
+            pending += _divide(dataset._datasets, _select(dataset._indices, rows))
+        elif Subset in ancestors:
+            pending.append((dataset.dataset, _select(dataset.indices, rows)))
+        elif ConcatDataset in ancestors:
+            pending += _divide(dataset.datasets, rows)
         else:
-            return dataset, index
+            yield dataset, rows % len(dataset)
 
 
-def image_bytes(image: Any) -> int:
+def _select(indices: Any, rows: np.ndarray) -> np.ndarray:
+    return rows if indices is None else np.array([int(indices[row]) for row in rows.tolist()])
+
+
+def _divide(parts: list[Any], rows: np.ndarray) -> list[tuple[Any, np.ndarray]]:
+    """The rows of a concatenation, as rows of its parts."""
+    if len(parts) == 1:
+        return [(parts[0], rows)]
+    starts = np.cumsum([0, *map(len, parts)])
+    owners = np.searchsorted(starts, rows, side="right") - 1
+    return [(parts[part], rows[owners == part] - starts[part]) for part in np.unique(owners)]
+
+
+def image_bytes(image: object) -> int:
+    """The size of the pixels of a PIL image, a tensor or an array."""
     if isinstance(image, Image):
         return image.width * image.height * len(image.getbands())
     return image.nbytes if isinstance(image, Tensor) else np.asarray(image).nbytes
 
 
-def _stored_bytes(dataset: Any, index: int) -> int:
-    if hasattr(dataset, "stored_bytes"):
-        return dataset.stored_bytes(index)
-    if isinstance(dataset, TensorDataset):
-        return image_bytes(dataset.tensors[0][index])
-    if isinstance(data := getattr(dataset, "data", None), Tensor | np.ndarray):
-        return image_bytes(data[index])  # torchvision's array datasets
-    if hasattr(dataset, "samples") and hasattr(dataset, "loader"):
-        return image_bytes(dataset.loader(dataset.samples[index][0]))  # torchvision's folders
-    return image_bytes(dataset[index][0])
+def stored_bytes(origin: Any, rows: set[int]) -> int:
+    """The size of these samples of one of :func:`origins`' datasets, before any transform."""
+    if hasattr(origin, "stored_bytes"):
+        return sum(map(origin.stored_bytes, rows))
+    if isinstance(origin, TensorDataset):
+        inputs, *others = origin.tensors  # of which single numbers are labels
+        return len(rows) * sum(t[0].nbytes for t in (inputs, *(t for t in others if t.ndim > 1)))
+    if isinstance(data := getattr(origin, "data", None), Tensor | np.ndarray):
+        return len(rows) * image_bytes(data[0])  # torchvision's array datasets
+    is_folder = hasattr(origin, "samples") and hasattr(origin, "loader")
+    sizes = _LOADED_SIZES.get(id(origin), {})
+    for row in rows - sizes.keys():
+        image = origin.loader(origin.samples[row][0]) if is_folder else origin[row][0]
+        sizes[row] = image_bytes(image)
+    if id(origin) not in _LOADED_SIZES:
+        with suppress(TypeError):  # a list cannot be watched, and is quick to read again
+            weakref.finalize(origin, _LOADED_SIZES.pop, id(origin))
+            _LOADED_SIZES[id(origin)] = sizes
+    return sum(map(sizes.__getitem__, rows))
 
 
-def stored_samples(dataset: Any, counted: set[Any]) -> Iterator[int]:
-    """The bytes of each input that is not yet in ``counted``, before any transform."""
-    for position in range(len(dataset)):
-        origin, index = _origin(dataset, position)
-        if (key := (id(origin), index)) not in counted:
-            counted.add(key)
-            yield _stored_bytes(origin, index)
+def attribute_bytes(dataset: object) -> int:
+    """The size of the arrays, such as logits, that an Avalanche dataset keeps with each sample."""
+    columns = vars(dataset).get("_data_attributes", {})
+    return sum(
+        len(column) * column[0].nbytes
+        for name, column in columns.items()
+        if not name.startswith("targets") and len(column) and getattr(column[0], "ndim", 0)
+    )
