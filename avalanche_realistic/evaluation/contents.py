@@ -8,8 +8,9 @@ import logging
 import re
 import types
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, MappingView
+from collections.abc import Callable, Collection, Iterator, Mapping, MappingView
 from enum import Enum, auto
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ from torch.utils.data import Dataset
 
 from avalanche_realistic.messages import require_one_of
 from avalanche_realistic.state.cache import FeatureCache
+
+T = TypeVar("T")
 
 KINDS = ("image", "feature", "model", "parameter", "prompt", "other")
 NUMBER_BYTES = 8
@@ -79,7 +82,12 @@ _ROLES: dict[Role, tuple[type, ...]] = {
 }
 
 
-@functools.lru_cache(maxsize=4096)
+def _once_per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember the answers: a search meets thousands of objects, but few classes."""
+    return functools.lru_cache(maxsize=4096)(function)
+
+
+@_once_per_class
 def role_of(kind: type) -> Role:
     """How the objects of this class are searched."""
     if {AvalancheDataset, Dataset}.intersection(kind.__mro__) and hasattr(kind, "__len__"):
@@ -121,7 +129,7 @@ def _is_label(key: object) -> bool:
     return isinstance(key, str) and len(key) <= _LONGEST_NAME
 
 
-@functools.lru_cache(maxsize=4096)
+@_once_per_class
 def _slots(kind: type) -> tuple[str, ...]:
     return tuple(
         name
@@ -143,7 +151,7 @@ def attributes(value: object) -> dict[str, object]:
     return found
 
 
-@functools.lru_cache(maxsize=4096)
+@_once_per_class
 def _declaring_classes(kind: type) -> tuple[type, ...]:
     return tuple(
         base

@@ -221,7 +221,7 @@ class Holdings:
             self._checksums[where.name] = hash((self._checksums.get(where.name, 0), *values))
 
     def _add_data(self, value: object, where: _Where) -> None:
-        if nn.parameter.is_lazy(value):  # has no size before the first pass
+        if isinstance(value, nn.parameter.UninitializedTensorMixin):  # a lazy layer has no size yet
             return
         if where.shared:
             self.shared.append(value)
