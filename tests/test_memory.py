@@ -6,6 +6,7 @@ import pytest
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.models import SimpleMLP
+from avalanche.training import DER
 from avalanche.training.plugins import EWCPlugin, GEMPlugin, LwFPlugin, ReplayPlugin
 from helpers import colour_benchmark, naive, tiny_vit, train_and_test, upstream_benchmark
 from PIL import Image
@@ -38,6 +39,14 @@ def test_replay_counts_exemplars_at_their_stored_size():
     assert after_two_tasks(ReplayPlugin(10)).by_kind["image"] == 10 * IMAGE
     floats = after_two_tasks(ReplayPlugin(10), benchmark=upstream_benchmark("nc"))
     assert floats.by_kind["image"] == 10 * IMAGE * 4
+
+
+def test_logits_stored_with_exemplars_are_counted():
+    model = SimpleMLP(8, 768, 4)
+    strategy = DER(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.01), mem_size=6)
+    strategy.train(upstream_benchmark("nc").train_stream[0])
+    kinds = measure_memory(strategy).by_kind
+    assert (kinds["image"], kinds["feature"]) == (6 * 4 * IMAGE, 6 * 4 * 8)
 
 
 def test_lwf_counts_its_teacher_and_ewc_its_copies():

@@ -221,7 +221,7 @@ class Holdings:
             self._checksums[where.name] = hash((self._checksums.get(where.name, 0), *values))
 
     def _add_data(self, value: object, where: _Where) -> None:
-        if isinstance(value, nn.parameter.UninitializedTensorMixin):  # a lazy layer has no size yet
+        if isinstance(value, Tensor) and nn.parameter.is_lazy(value):  # it has no size yet
             return
         if where.shared:
             self.shared.append(value)
