@@ -20,16 +20,25 @@ def resize(images: Tensor, size: Size, mode: str, crop: float = 1.0) -> Tensor:
     return images[..., top : top + size[0], left : left + size[1]]
 
 
-def draw_boxes(count: int, size: Size, scale: tuple[float, float], device: torch.device) -> Tensor:
-    """Rows of (top, left, height, width), distributed as in torchvision's RandomResizedCrop."""
-    height, width = size
-    area = torch.empty(count, 10, device=device).uniform_(*scale) * height * width
+def draw_boxes(
+    count: int, size: Size | Tensor, scale: tuple[float, float], device: torch.device
+) -> Tensor:
+    """Draw rows of (top, left, height, width) as torchvision's RandomResizedCrop does.
+
+    :param size: The height and width of all images, or a row of the two for each image.
+    """
+    if isinstance(size, Tensor):
+        height, width = size.float().unbind(1)
+    else:
+        height, width = (torch.full((count,), float(side), device=device) for side in size)
+    area = torch.empty(count, 10, device=device).uniform_(*scale) * height[:, None] * width[:, None]
     ratio = torch.empty_like(area).uniform_(math.log(3 / 4), math.log(4 / 3)).exp()
     heights, widths = (area / ratio).sqrt().round(), (area * ratio).sqrt().round()
-    fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
+    fits = (heights >= 1) & (heights <= height[:, None])
+    fits &= (widths >= 1) & (widths <= width[:, None])
     first, any_fits = fits.byte().argmax(1, keepdim=True), fits.any(1)
-    h = heights.gather(1, first)[:, 0].where(any_fits, min(height, round(width * 4 / 3)))
-    w = widths.gather(1, first)[:, 0].where(any_fits, min(width, round(height * 4 / 3)))
+    h = heights.gather(1, first)[:, 0].where(any_fits, height.minimum((width * 4 / 3).round()))
+    w = widths.gather(1, first)[:, 0].where(any_fits, width.minimum((height * 4 / 3).round()))
     where = torch.rand(2, count, device=device).where(any_fits, 0.5)
     top, left = (where[0] * (height - h + 1)).floor(), (where[1] * (width - w + 1)).floor()
     return torch.stack([top, left, h, w], dim=1)
@@ -64,6 +73,7 @@ def choose(chance: float, changed: Tensor, images: Tensor) -> Tensor:
 
 
 def random_flip(images: Tensor) -> Tensor:
+    """Mirror each image from left to right with a chance of one half."""
     return choose(0.5, images.flip(-1), images)
 
 
