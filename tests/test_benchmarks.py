@@ -10,7 +10,8 @@ from avalanche.training import Replay
 from helpers import colour_benchmark, colour_source, naive, train_and_test
 
 from avalanche_realistic.benchmarks import make_benchmark
-from avalanche_realistic.benchmarks.assignment import SETTINGS, assign_classes
+from avalanche_realistic.benchmarks.assignment import DISJOINT_SETTINGS as SETTINGS
+from avalanche_realistic.benchmarks.assignment import assign_classes
 
 
 def sources():

@@ -17,7 +17,7 @@ import scipy.io
 from PIL import Image
 from torchvision import datasets
 
-from avalanche_realistic.benchmarks import FiveDatasets, catalog, load_source
+from avalanche_realistic.benchmarks import FiveDatasets, catalog, load_source, make_benchmark
 
 
 def md5(data):
@@ -116,6 +116,12 @@ class Mirror:
             for i in range(10)
         }
         self.archive("imagenet_r", "r.tar", tar({**files, "imagenet-r/README.txt": b"-"}, "w"))
+        for split, numbers in (("train", (9, *range(7))), ("test", (7, 8))):
+            rows = "".join(f"- data/imagenet-r/{w}/{i}.jpg\n" for i in numbers for w in wnids[::-1])
+            data = f"data:\n{rows}targets:\n- 1\n".encode()
+            self.add(f"imagenet-r_{split}.yaml", data)
+            self.patch.setitem(catalog.IMAGENET_R_LISTS, split, hashlib.sha256(data).hexdigest())
+        self.patch.setattr(catalog, "IMAGENET_R_URL", self.url)
         stream = io.BytesIO()
         with zipfile.ZipFile(stream, "w") as archive:
             for label, wnid in enumerate(wnids):
@@ -136,6 +142,15 @@ class Mirror:
         files["images.txt"] = "".join(f"{i + 1} {n}\n" for i, n in enumerate(names)).encode()
         files["train_test_split.txt"] = b"1 0\n2 1\n3 1\n4 1\n5 0\n6 1\n"
         self.archive("cub200", "cub.tgz", tar({f"CUB_200_2011/{n}": d for n, d in files.items()}))
+
+    def core50(self):
+        stream = io.BytesIO()
+        with zipfile.ZipFile(stream, "w") as archive:
+            for session in range(1, 12):
+                for label, thing in enumerate((1, 6, 12)):
+                    name = f"core50_128x128/s{session}/o{thing}/C_{session:02}_{thing:02}_000.png"
+                    archive.writestr(name, picture(20 * label, kind="PNG"))
+        self.archive("core50", "core50.zip", stream.getvalue())
 
 
 @pytest.fixture
@@ -163,7 +178,7 @@ def mirror(monkeypatch):
         mirror.cifar(datasets.CIFAR100, "fine_labels")
         mirror.idx(datasets.MNIST)
         mirror.idx(datasets.FashionMNIST)
-        for add in (mirror.svhn, mirror.notmnist, mirror.imagenets, mirror.cub):
+        for add in (mirror.svhn, mirror.notmnist, mirror.imagenets, mirror.cub, mirror.core50):
             add()
         yield mirror
         server.shutdown()
@@ -179,6 +194,7 @@ SOURCES = {
     "TinyImageNet": (2, 2, "great white shark"),
     "ImageNet-R": (16, 4, "great white shark"),
     "CUB-200": (4, 2, "Auk"),
+    "CORe50": (24, 9, "mobile phone 1"),
 }
 
 
@@ -212,12 +228,27 @@ def test_notmnist_counts_a_few_broken_files_and_refuses_many(mirror, tmp_path):
         load_source("notmnist", tmp_path / "b", download=True)
 
 
-def test_imagenet_r_has_the_documented_split(mirror, tmp_path):
-    names = sorted(
-        (f"{i}.jpg" for i in range(10)), key=lambda n: hashlib.sha256(f"0:{n}".encode()).digest()
-    )
+def test_imagenet_r_follows_the_public_lists_and_checks_them(mirror, tmp_path):
     source = load_source("imagenet_r", tmp_path, download=True)
-    assert [path.name for path in source.test.images.paths] == names[:2] * 2
+    assert [path.name for path in source.test.images.paths] == ["7.jpg", "7.jpg", "8.jpg", "8.jpg"]
+    (tmp_path / "imagenet-r_test.yaml").write_text("data: []")
+    with pytest.raises(OSError, match="imagenet-r_test.yaml has the SHA256"):
+        load_source("imagenet_r", tmp_path)
+    (tmp_path / "imagenet-r_test.yaml").unlink()
+    with pytest.raises(FileNotFoundError, match="download=True.*imagenet-r_test.yaml"):
+        load_source("imagenet_r", tmp_path)
+
+
+def test_notmnist_holds_out_other_fonts_for_each_letter(mirror, tmp_path):
+    source = load_source("notmnist", tmp_path, download=True)
+    assert len({path.name for path in source.test.images.paths}) > 3
+
+
+def test_core50_has_eight_sessions_and_one_test_set(mirror, tmp_path):
+    benchmark = make_benchmark("core50", "domain_incremental", root=tmp_path, download=True)
+    assert benchmark.task_domains == ["s11", "s4", "s2", "s9", "s1", "s6", "s5", "s8"]
+    assert [len(task.dataset) for task in benchmark.train_stream] == [3] * 8
+    assert [len(task.dataset) for task in benchmark.test_stream] == [9]
 
 
 def test_five_datasets_has_fifty_distinct_classes_of_one_size(mirror, tmp_path):

@@ -1,5 +1,7 @@
 import shutil
+import struct
 import unicodedata
+from zlib import compress, crc32
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import torch
 from helpers import coloured, save_npz
 from PIL import Image
 
-from avalanche_realistic.benchmarks import images, load_source, make_benchmark
+from avalanche_realistic.benchmarks import load_source, make_benchmark, read_images
 
 RED = (200, 30, 30)
 
@@ -159,13 +161,44 @@ def test_unknown_sources_suggest_the_nearest():
         load_source("gone.npz")
 
 
-def test_small_folders_are_decoded_once_and_large_ones_lazily(tmp_path, monkeypatch):
-    root = folder(tmp_path / "d")
-    small = make_benchmark(root, n_experiences=1).train_stream[0].dataset
-    monkeypatch.setattr(images, "MOST_DECODED_BYTES", 2 * 12 * 12 * 3 - 1)
-    large = make_benchmark(root, n_experiences=1).train_stream[0].dataset
-    assert torch.equal(small[0][0], large[0][0])
-    shutil.rmtree(root)
-    assert (small[0][0][:, 0, 0] * 255).tolist() == list(RED)
-    with pytest.raises(ValueError, match="Cannot read the image"):
-        large[0]
+@pytest.mark.parametrize("peak", [255, 1023, 4095, 16383, 70000, -5])
+def test_a_deep_image_that_would_load_dark_or_clipped_is_named(tmp_path, peak):
+    pixels = np.full((12, 12), peak, np.uint16 if 0 < peak < 2**16 else np.int32)
+    Image.fromarray(pixels).save(folder(tmp_path / "d") / "train" / "cat" / "deep.tiff")
+    with pytest.raises(ValueError, match=f"deep.tiff.*{peak}"):
+        make_benchmark(tmp_path / "d")
+
+
+@pytest.mark.parametrize("value", [200, 4095, 200 * 257])
+def test_sixteen_bit_colour_is_not_black_either(tmp_path, value):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", crc32(kind + data))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0))
+    body = chunk(b"IDAT", compress(struct.pack(">B3H", 0, *[value] * 3))) + chunk(b"IEND", b"")
+    (path := tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
+    if value > 2**14:
+        assert (read_images([path]) * 255).flatten().tolist() == [200] * 3
+    else:
+        with pytest.raises(ValueError, match="a.png.*16-bit"):
+            read_images([path])
+
+
+@pytest.mark.parametrize("pattern", ["{}", "class_{}", "{}_x"])
+def test_numbered_folders_take_names_in_numeric_order(tmp_path, pattern):
+    for split in ("train", "test"):
+        for number in range(12):
+            (place := tmp_path / "d" / split / pattern.format(number)).mkdir(parents=True)
+            Image.new("L", (4, 4), number).save(place / "a.png")
+    names = [f"name {number}" for number in range(12)]
+    benchmark = make_benchmark(tmp_path / "d", class_names=names, n_experiences=1)
+    for x, y, _ in benchmark.train_stream[0].dataset:
+        assert benchmark.class_names[y] == f"name {round(float(x.max()) * 255)}"
+
+
+def test_wordnet_ids_get_names_that_do_not_mislead(tmp_path):
+    wnids = ["n02012849", "n02231487", "n02892201", "n03126707", "n03854065", "n04399382"]
+    assert load_source(folder(tmp_path / "d", wnids)).class_names == [
+        *("crane bird", "stick insect", "brass memorial plaque"),
+        *("construction crane", "pipe organ", "teddy bear"),
+    ]

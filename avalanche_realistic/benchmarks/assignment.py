@@ -7,7 +7,8 @@ import numpy as np
 
 from avalanche_realistic.messages import require_one_of
 
-SETTINGS = ("traditional", "cross_domain", "category_randomized")
+DISJOINT_SETTINGS = ("traditional", "cross_domain", "category_randomized")
+SETTINGS = (*DISJOINT_SETTINGS, "domain_incremental", "blurry")
 
 
 def assign_classes(
@@ -19,7 +20,7 @@ def assign_classes(
     first_task: int | None = None,
     task_sizes: Sequence[int] | None = None,
 ) -> list[list[int]]:
-    """The class ids of each task.
+    """Return the class ids of each task, in a setting whose tasks share no class.
 
     :param origins: The index of each class's source, in rising order.
     :param order: A seed for NumPy's legacy permutation, ``"natural"``, or all the class ids.
@@ -27,7 +28,7 @@ def assign_classes(
     >>> assign_classes([0] * 5, "traditional", n_experiences=3, order="natural")
     [[0, 1], [2, 3], [4]]
     """
-    require_one_of("setting", setting, SETTINGS)
+    require_one_of("setting", setting, DISJOINT_SETTINGS)
     pools = [0] * len(origins) if setting == "category_randomized" else list(origins)
     classes = _ordered(pools, order)
     pool_sizes = [len(list(run)) for _, run in groupby(pools[c] for c in classes)]

@@ -1,23 +1,26 @@
 """From sources to a benchmark."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
 import numpy as np
-import torch
 
-from avalanche_realistic.benchmarks.assignment import SETTINGS, assign_classes
-from avalanche_realistic.benchmarks.loading import load_source
+from avalanche_realistic.benchmarks.arrangement import Arrangement
+from avalanche_realistic.benchmarks.images import Images
+from avalanche_realistic.benchmarks.loading import Data, is_dataset, load_source
 from avalanche_realistic.benchmarks.names import distinct_names, given_names
-from avalanche_realistic.benchmarks.scenario import Benchmark, ClassImages, TaskImages
-from avalanche_realistic.benchmarks.similarity import mean_feature, regroup
-from avalanche_realistic.benchmarks.source import Source, Split
-from avalanche_realistic.messages import require_at_least, require_one_of
+from avalanche_realistic.benchmarks.pixels import Size, common_size
+from avalanche_realistic.benchmarks.scenario import Benchmark
+from avalanche_realistic.benchmarks.selection import Selection, merge_classes, select
+from avalanche_realistic.benchmarks.source import Source
+from avalanche_realistic.benchmarks.task_images import TaskImages
+from avalanche_realistic.messages import require_at_least
 
-SourceLike = Source | str | PathLike[str]
+SourceLike = Source | Data
 FIVE_DATASETS = ("cifar10", "mnist", "fashion_mnist", "svhn", "notmnist")
-_LARGEST_COMMON_SIDE = 256
 
 
 def make_benchmark(
@@ -33,6 +36,12 @@ def make_benchmark(
     groups: Sequence[str | int] | None = None,
     class_features: Callable | None = None,
     permuted: bool = False,
+    domains: Sequence[str] | None = None,
+    disjoint: float = Arrangement.disjoint,
+    blurry: float = Arrangement.blurry,
+    imbalance: float | None = None,
+    tail: str = "shuffled",
+    repeats: int = 0,
     task_aware: bool = False,
     per_class: tuple[int, int] | None = None,
     n_classes: int | None = None,
@@ -41,17 +50,23 @@ def make_benchmark(
     validation: float = 0.0,
     size: int | None = None,
     class_names: list[str] | str | None = None,
+    test_share: float = 0.2,
+    split_seed: int = 0,
+    allow_duplicates: bool = False,
+    domain_folders: bool | None = None,
     root: str | PathLike[str] | None = None,
     download: bool = False,
 ) -> Benchmark:
     """Cut sources into tasks. The global random state is neither read nor changed.
 
-    :param sources: Names, paths or loaded sources.
+    :param sources: One source or a list, each loaded or in a form that :func:`load_source` takes.
     :param setting: ``traditional`` cuts each source in turn, ``cross_domain`` makes one task of
         each source, and ``category_randomized`` shuffles the classes of all sources together.
+        ``domain_incremental`` makes one task of each domain or source, and matches their classes
+        by name. ``blurry`` draws a Si-Blurry stream from the classes of all sources.
     :param n_experiences: By default one for each source; for a single source 5, or 10 from 50
         classes up. Where the classes do not divide, earlier tasks get one more.
-    :param seed: Draws the class order, the shots and the validation images.
+    :param seed: Draws the class order, the stream, the shots and the validation images.
     :param class_order: All class ids in order, ``"natural"``, or a seed of its own. Seeds use
         NumPy's legacy permutation, so 1993 is the order of most papers.
     :param first_task: The classes in a larger first task, such as 50 for b50-10-6.
@@ -61,86 +76,96 @@ def make_benchmark(
         training images' mean features are near.
     :param class_features: Maps a batch of images to those features. By default, the pixels.
     :param permuted: Give every task all the classes, under a shuffle of the pixels of its own.
+    :param domains: The domains to use, in their order of arrival. By default, all of them.
+    :param disjoint: In a blurry stream, the share of classes that stay within one task.
+    :param blurry: In a blurry stream, the share of the other classes' images that may move.
+    :param imbalance: Make the training set long-tailed: the last class keeps this share of the
+        first one's images, such as 0.01.
+    :param tail: With ``shuffled``, classes get rarer by id, and arrive in any order. With
+        ``ordered``, they get rarer as they arrive, which is by id unless ``class_order`` is given.
+    :param repeats: Each class returns in up to so many later tasks, with images not seen before.
     :param task_aware: Label each sample with its task, and let methods use that at test time.
     :param per_class: Keep only the first so many (training, test) images of each class.
     :param n_classes: Keep only the first so many classes of each source.
     :param shots: Keep so many randomly drawn training images of each class.
     :param full_first_task: Exempt the first task from ``shots``.
     :param validation: The share of each class's training images that moves to ``valid_stream``.
+        With 0, that stream holds the data's own validation images, if it has any.
     :param size: The side that images are scaled and centre-cropped to. By default they keep
-        their size; mixed sizes go to the largest shorter side among them, at most 256.
+        their size; mixed sizes and large photos go to the largest shorter side, at most 256.
     :param class_names: Other names for all class ids, or a text file with one on each line.
+    :param test_share: See :func:`load_source`.
+    :param split_seed: See :func:`load_source`.
+    :param allow_duplicates: See :func:`load_source`.
+    :param domain_folders: See :func:`load_source`.
     :param root: See :func:`load_source`.
     :param download: See :func:`load_source`.
 
     >>> make_benchmark("digits", n_experiences=3, first_task=6, class_order="natural").task_classes
     [[0, 1, 2, 3, 4, 5], [6, 7], [8, 9]]
     """
-    require_one_of("setting", setting, SETTINGS)
-    most_train, most_test = per_class or (None, None)
-    require_at_least(
-        1, per_class=min(per_class or [1]), shots=shots, n_classes=n_classes, size=size
-    )
-    if not 0 <= validation < 1:
-        raise ValueError(f"validation is a share from 0 to below 1, not {validation}.")
-    loaded = _load_all(sources, root, download)
-    source_names = distinct_names([s.name for s in loaded], range(1, len(loaded) + 1))
-
-    origins: list[int] = []
-    names: list[str] = []
-    train: list[ClassImages] = []
-    test: list[ClassImages] = []
-    for origin, source in enumerate(loaded):
-        kept = source.class_names[:n_classes]
-        train += _by_class(source.train, len(names), len(kept), most_train)
-        test += _by_class(source.test, len(names), len(kept), most_test)
-        origins += [origin] * len(kept)
-        names += distinct_names(kept, range(len(kept)))
-    class_sources = [source_names[origin] for origin in origins]
-    names = distinct_names(given_names(class_names, len(names)) or names, class_sources)
-
-    for c in (*train, *test):
-        c.images.check(c.indices)
-    shape = (size, size) if size else _common_size([*train, *test])
-    tasks = assign_classes(
-        origins,
-        setting,
-        n_experiences=1 if permuted else n_experiences,
-        order=seed if class_order is None else class_order,
+    plan = Arrangement(
+        setting=setting,
+        n_experiences=n_experiences,
+        seed=seed,
+        class_order=class_order,
         first_task=first_task,
         task_sizes=task_sizes,
+        assignment=assignment,
+        groups=groups,
+        class_features=class_features,
+        permuted=permuted,
+        disjoint=disjoint,
+        blurry=blurry,
+        imbalance=imbalance,
+        tail=tail,
+        repeats=repeats,
+        task_aware=task_aware,
+        shots=shots,
+        full_first_task=full_first_task,
+        validation=validation,
     )
-    if permuted:
-        if assignment or first_task or task_sizes:
-            raise ValueError(
-                "Permuted tasks all hold every class, so they cannot be sized or assigned."
-            )
-        require_at_least(1, n_experiences=n_experiences)
-        tasks = [sorted(tasks[0])] * (n_experiences or 10)
-    if assignment is not None:
-        if setting != "category_randomized" and len(loaded) > 1:
-            raise ValueError("An assignment mixes sources, so it needs category_randomized.")
-        each = (TaskImages([c], shape) for c in train)
-        likeness = groups or torch.stack([mean_feature(images, class_features) for images in each])
-        tasks = regroup(tasks, assignment, likeness)
-    exempt = tasks[0] if full_first_task else []
-    drawn = [
-        _draw(c, names[c.label], validation, None if c.label in exempt else shots, seed)
-        for c in train
-    ]
-    parts = {"train": [kept for kept, _ in drawn], "test": test}
+    require_at_least(1, per_class=min(per_class or [1]), n_classes=n_classes, size=size)
+    listed = _listed(sources)
+    if domain_folders is None and plan.by_domain and len(listed) == 1:
+        domain_folders = True
+    load = partial(
+        load_source,
+        root=root,
+        download=download,
+        test_share=test_share,
+        split_seed=split_seed,
+        allow_duplicates=allow_duplicates,
+        domain_folders=domain_folders,
+    )
+    loaded = [source if isinstance(source, Source) else load(source) for source in listed]
+    content = select(loaded, plan.by_domain, domains, per_class, n_classes)
     if validation:
-        parts["valid"] = [held for _, held in drawn]
+        content = replace(content, splits=content.splits | {"valid": []})
+    chosen = merge_classes(content) if plan.by_domain else content
+    given = given_names(class_names, len(chosen.names))
+    chosen = replace(chosen, names=distinct_names(given or chosen.names, chosen.class_sources))
+    shape = _prepare_images(chosen, size)
+
+    tasks, class_groups = plan.arrange(chosen, shape)
     random = np.random.RandomState(seed)
-    shuffles = [random.permutation(shape[0] * shape[1]) if permuted else None for _ in tasks]
+    shuffles = [
+        random.permutation(shape[0] * shape[1]) if permuted else None for _ in tasks["train"]
+    ]
     streams = {
-        name: [
-            TaskImages([part[label] for label in task], shape, shuffle)
-            for task, shuffle in zip(tasks, shuffles, strict=True)
-        ]
-        for name, part in parts.items()
+        name: [TaskImages(samples, shape, shuffles[task]) for task, samples in enumerate(stream)]
+        for name, stream in tasks.items()
     }
-    return Benchmark(streams, tasks, names, class_sources, task_aware, train, test)
+    return Benchmark(
+        streams,
+        chosen.names,
+        chosen.class_sources,
+        content=replace(content, names=given or content.names),
+        task_aware=task_aware,
+        has_boundaries=setting != "blurry",
+        class_groups=class_groups,
+        task_domains=chosen.domains if plan.by_domain else None,
+    )
 
 
 def FiveDatasets(
@@ -150,53 +175,39 @@ def FiveDatasets(
     download: bool = False,
     **options: Any,
 ) -> Benchmark:
-    """CIFAR-10, MNIST, Fashion-MNIST, SVHN and notMNIST: 50 classes in five tasks, at 32 x 32.
+    """Build a stream of CIFAR-10, MNIST, Fashion-MNIST, SVHN and notMNIST: 50 classes at 32 x 32.
 
-    Takes every option of :func:`make_benchmark`.
+    It takes every option of :func:`make_benchmark`.
     """
     return make_benchmark(
-        FIVE_DATASETS, setting, seed=seed, root=root, download=download, **options
+        list(FIVE_DATASETS), setting, seed=seed, root=root, download=download, **options
     )
 
 
-def _load_all(
-    sources: SourceLike | Sequence[SourceLike], root: str | PathLike[str] | None, download: bool
-) -> list[Source]:
-    given = [sources] if isinstance(sources, Source | str | PathLike) else list(sources)
-    if not given:
+def _listed(sources: SourceLike | Sequence[SourceLike]) -> list[SourceLike]:
+    """List the sources. A tuple of two datasets is one source, as its training and test split."""
+    if isinstance(sources, tuple) and len(sources) == 2 and all(map(is_dataset, sources)):
+        return [sources]  # type: ignore[list-item]
+    if isinstance(sources, str) or not isinstance(sources, Sequence):
+        return [sources]
+    if not sources:
         raise ValueError("A benchmark needs at least one source.")
-    keys = [id(s) if isinstance(s, Source) else str(s) for s in given]
-    if len(set(keys)) < len(keys):
+    keys = {str(s) if isinstance(s, str | PathLike) else id(s) for s in sources}
+    if len(keys) < len(sources):
         raise ValueError("A source is given twice, so its classes could not be told apart.")
-    return [s if isinstance(s, Source) else load_source(s, root, download) for s in given]
+    return list(sources)
 
 
-def _by_class(split: Split, first_id: int, count: int, most: int | None) -> list[ClassImages]:
-    order = np.argsort(split.labels, kind="stable")
-    groups = np.split(order, np.cumsum(np.bincount(split.labels)))
-    return [
-        ClassImages(first_id + i, split.images, groups[i][:most].tolist()) for i in range(count)
-    ]
-
-
-def _draw(
-    images: ClassImages, name: str, validation: float, shots: int | None, seed: int
-) -> tuple[ClassImages, ClassImages]:
-    """One class's training and validation images, the same in every setting."""
-    held = max(1, round(validation * len(images.indices))) if validation else 0
-    if len(images.indices) < held + (shots or 1):
-        raise ValueError(
-            f"The class {name!r} has {len(images.indices)} training images, too few for "
-            f"{shots or 1} to train on and {held} for validation."
-        )
-    shuffled = np.random.RandomState([seed, images.label]).permutation(images.indices).tolist()
-    kept, valid = sorted(shuffled[held:][:shots]), sorted(shuffled[:held])
-    return images._replace(indices=kept), images._replace(indices=valid)
-
-
-def _common_size(classes: Iterable[ClassImages]) -> tuple[int, int]:
-    sizes = {c.images.shape(index)[:2] for c in classes for index in c.indices}
-    if len(sizes) == 1:
-        return sizes.pop()
-    side = min(_LARGEST_COMMON_SIDE, max(map(min, sizes)))
-    return side, side
+def _prepare_images(selection: Selection, side: int | None) -> Size:
+    """Choose the images' size, and find any damaged file before training starts."""
+    splits = selection.splits
+    judged = (c for part in ("train", "test") for c in splits[part])
+    sizes = {c.images.shape(index)[:2] for c in judged for index in c.indices}
+    size = (side, side) if side else common_size(sizes)
+    used: dict[Images, list[int]] = {}
+    for classes in splits.values():
+        for c in classes:
+            used.setdefault(c.images, []).extend(c.indices)
+    for images, indices in used.items():
+        images.prepare(indices, size)
+    return size

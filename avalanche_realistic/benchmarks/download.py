@@ -14,7 +14,7 @@ from torch.hub import download_url_to_file
 
 @contextmanager
 def staging(root: Path) -> Iterator[Path]:
-    """A scratch folder whose content moves into ``root`` if the block succeeds."""
+    """Yield a scratch folder whose content moves into ``root`` if the block succeeds."""
     root.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=root, prefix=".download-") as scratch:
         yield Path(scratch)
@@ -29,6 +29,20 @@ def _publish(staged: Path, target: Path) -> None:
             entry.replace(target / entry.name)
 
 
+def fetch_file(url: str, file: Path, algorithm: str, checksum: str) -> None:
+    """Download a file, and check it as :func:`verify` does."""
+    download_url_to_file(url, str(file))
+    verify(file, algorithm, checksum, url)
+
+
+def verify(file: Path, algorithm: str, checksum: str, origin: object) -> None:
+    """Raise an ``OSError`` that names ``origin`` unless the file has the published checksum."""
+    with file.open("rb") as stream:
+        found = hashlib.file_digest(stream, algorithm).hexdigest()
+    if found != checksum:
+        raise OSError(f"{origin} has the {algorithm.upper()} {found}, not the published {checksum}")
+
+
 @dataclass(frozen=True)
 class Archive:
     """A published zip or tar file that unpacks to ``folder``."""
@@ -38,13 +52,10 @@ class Archive:
     folder: str
 
     def fetch(self, root: Path) -> None:
+        """Download, check and unpack the archive under ``root``."""
         with staging(root) as scratch:
             file = scratch / "archive"
-            download_url_to_file(self.url, str(file))
-            with file.open("rb") as stream:
-                found = hashlib.file_digest(stream, "md5").hexdigest()
-            if found != self.md5:
-                raise OSError(f"{self.url} has the MD5 {found}, not the published {self.md5}")
+            fetch_file(self.url, file, "md5", self.md5)
             if self.url.endswith(".zip"):
                 with zipfile.ZipFile(file) as zipped:
                     zipped.extractall(scratch)

@@ -1,28 +1,27 @@
 """Sources saved as one folder of image files for each class."""
 
-import hashlib
 import mimetypes
 import unicodedata
+import warnings
+from collections import Counter
 from pathlib import Path
 
-import numpy as np
+from avalanche_realistic.benchmarks.names import in_natural_order, squash
+from avalanche_realistic.benchmarks.records import SPLIT_WORDS, Record, to_source
+from avalanche_realistic.benchmarks.source import Source
+from avalanche_realistic.benchmarks.splitting import SplitRule
 
-from avalanche_realistic.benchmarks.images import FileImages
-from avalanche_realistic.benchmarks.names import readable_names
-from avalanche_realistic.benchmarks.source import Source, Split
-
-ClassFiles = dict[str, list[Path]]
 _MORE_SUFFIXES = ("", ".webp", ".jfif", ".avif", ".heic", ".heif")
 
 
-def _text(path: Path) -> str:
-    """A path as text that is equal on every system: macOS stores accents apart."""
-    return unicodedata.normalize("NFC", path.as_posix())
+def _name(path: Path) -> str:
+    """Return a file's name as text that is equal on every system: macOS stores accents apart."""
+    return unicodedata.normalize("NFC", path.name)
 
 
 def _visible(folder: Path) -> list[Path]:
     entries = (p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX", "@eaDir")))
-    return sorted(entries, key=_text)
+    return sorted(entries, key=_name)
 
 
 def _is_image(path: Path) -> bool:
@@ -30,8 +29,17 @@ def _is_image(path: Path) -> bool:
     return kind.startswith("image/") or path.suffix.lower() in _MORE_SUFFIXES
 
 
+def _subfolders(folder: Path) -> dict[str, Path]:
+    found = {_name(p): p for p in _visible(folder) if p.is_dir()}
+    return {name: found[name] for name in in_natural_order(found)}
+
+
+def _loose_images(folder: Path) -> list[Path]:
+    return [p for p in _visible(folder) if p.suffix and _is_image(p) and not p.is_dir()]
+
+
 def image_files(folder: Path) -> list[Path]:
-    """The images in and below a folder, in a fixed order."""
+    """List the images in and below a folder, in a fixed order."""
     files = []
     for entry in _visible(folder):
         if entry.is_dir():
@@ -41,45 +49,91 @@ def image_files(folder: Path) -> list[Path]:
     return files
 
 
-def class_files(folder: Path) -> ClassFiles:
-    """Each class folder's name, with its images."""
-    entries = _visible(folder)
-    if loose := [p for p in entries if p.suffix and _is_image(p) and not p.is_dir()]:
+def class_folders(folder: Path) -> dict[str, Path]:
+    """Return a folder's subfolders by name, and refuse any image that lies beside them."""
+    if loose := _loose_images(folder):
         raise ValueError(f"The image {loose[0]} has no class. Move it into a class's folder.")
-    return {_text(Path(p.name)): image_files(p) for p in entries if p.is_dir()}
+    return _subfolders(folder)
 
 
-def hold_out(files: ClassFiles, share: float) -> tuple[ClassFiles, ClassFiles]:
-    """Split each class by the SHA-256 of ``"0:" + file name``; the lowest go to the test split."""
-    train, test = {}, {}
-    for name, paths in files.items():
-        ranked = sorted(paths, key=lambda p: hashlib.sha256(f"0:{p.name}".encode()).digest())
-        count = max(1, round(share * len(paths)))
-        test[name], train[name] = ranked[:count], ranked[count:]
-    return train, test
+def class_records(folder: Path, split: str = "train", domain: str = "") -> list[Record]:
+    """List the images of ``folder/<class>/``. Only a domain may have an empty class folder."""
+    records = []
+    for label, path in class_folders(folder).items():
+        files = image_files(path)
+        if not files and not domain and split != "valid":
+            raise ValueError(f"The class folder {path} holds no image. Fill it, or remove it.")
+        records += [Record(file, label, split, domain) for file in files]
+    return records
 
 
-def from_files(name: str, train: ClassFiles, test: ClassFiles, skipped: int = 0) -> Source:
-    """A source whose classes are the keys, in the order of ``train``."""
-    classes = list(train | test)
+def split_folders(root: Path) -> list[tuple[str, Path]]:
+    """Return the ``train``, ``test`` and ``valid`` folders, or nothing if ``root`` is not split.
 
-    def split(files: ClassFiles) -> Split:
-        groups = [files.get(label, []) for label in classes]
-        labels = np.repeat(np.arange(len(classes)), [len(group) for group in groups])
-        return Split(FileImages([path for group in groups for path in group]), labels)
+    A folder named ``train`` among other classes is the vehicle, and not a split.
+    """
+    folders = _subfolders(root)
+    parts = [
+        (SPLIT_WORDS[key], p) for n, p in folders.items() if (key := n.casefold()) in SPLIT_WORDS
+    ]
+    nested = sum(bool(_subfolders(path)) for _, path in parts)
+    return parts if len(parts) == len(folders) or nested and len(parts) > 1 else []
 
-    return Source(name, split(train), split(test), readable_names(name, classes), skipped)
+
+def _holds_domains(root: Path) -> bool:
+    """Tell whether the subfolders hold only folders, and share at least two of their names."""
+    folders = _subfolders(root).values()
+    if any(map(_loose_images, folders)):
+        return False
+    names = Counter(name for folder in folders for name in set(map(squash, _subfolders(folder))))
+    return sum(count > 1 for count in names.values()) > 1
 
 
-def read_folder(root: Path) -> Source:
-    """Read ``train/<class>/`` and ``test/<class>/``."""
-    parts = {p.name.casefold(): p for p in _visible(root) if p.is_dir()}
-    if not {"train", "test"} <= parts.keys():
-        raise ValueError(
-            f"{root} needs the folders train/<class>/ and test/<class>/, "
-            f"but holds {sorted(parts)[:10]}."
-        )
-    train, test = class_files(parts["train"]), class_files(parts["test"])
-    if not train and not test:
-        raise ValueError(f"{parts['train']} holds no class folders.")
-    return from_files(root.resolve().name, train, test)
+def folder_records(
+    root: Path, domain_folders: bool | None = None, domain: str = ""
+) -> list[Record]:
+    """List the images of any layout that :func:`read_folder` takes."""
+    parts, folders = split_folders(root), _subfolders(root)
+    if parts:
+        records = []
+        for split, path in parts:
+            if domain_folders and not domain and _holds_domains(path):
+                for name, inner in class_folders(path).items():
+                    records += class_records(inner, split, name)
+            else:
+                records += class_records(path, split, domain)
+        return records
+    if domain:
+        return class_records(root, domain=domain)
+    inner_parts = {label: split_folders(path) for label, path in folders.items()}
+    if folders and all(own and _loose_images(own[0][1]) for own in inner_parts.values()):
+        return [  # <class>/train/ and <class>/test/
+            Record(file, label, split)
+            for label, own in inner_parts.items()
+            for split, path in own
+            for file in image_files(path)
+        ]
+    is_nested = bool(folders) and not any(map(_loose_images, folders.values()))
+    if is_nested and len(folders) == 1 and domain_folders is not False:
+        (inner,) = class_folders(root).values()  # as an archive unpacks
+        return folder_records(inner, domain_folders)
+    if is_nested and "train" in map(str.casefold, folders) and domain_folders is not False:
+        raise ValueError(f"{root} holds {list(folders)[:10]}. Beside train/, use test/ or val/.")
+    if is_nested and (_holds_domains(root) if domain_folders is None else domain_folders):
+        if domain_folders is None:
+            warnings.warn(
+                f"{root} is read as <domain>/<class>/, because the inner folders' names recur. If "
+                "the outer ones are the classes, pass domain_folders=False; True confirms this.",
+                stacklevel=2,
+            )
+        domains = class_folders(root).items()
+        return [record for name, path in domains for record in folder_records(path, domain=name)]
+    return class_records(root)
+
+
+def read_folder(root: Path, rule: SplitRule, domain_folders: bool | None = None) -> Source:
+    """Read ``<class>/``, alone or under a split's folder, a domain's folder or both.
+
+    :param domain_folders: See :func:`load_source`.
+    """
+    return to_source(root.resolve().name, folder_records(root, domain_folders), rule)

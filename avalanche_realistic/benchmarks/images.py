@@ -1,111 +1,117 @@
-"""Images as uint8 arrays of height x width x (1 or 3), from memory or from files."""
+"""The images of one split, in memory or in files."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
 
-Shape = tuple[int, int, int]
-_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+from avalanche_realistic.benchmarks import pixels as px
+from avalanche_realistic.benchmarks.photo_store import PhotoStore
+from avalanche_realistic.benchmarks.pixels import ImageFile, Shape, Size
+
 MOST_DECODED_BYTES = 200_000_000  # of one split; CIFAR's training images take 154 MB
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 
 
 class ArrayImages:
-    """Images held in one array."""
+    """Images held in one uint8 array of N x height x width, with or without 1 or 3 channels."""
 
     def __init__(self, pixels: np.ndarray) -> None:
+        if pixels.dtype != np.uint8:
+            raise ValueError(f"ArrayImages needs uint8 pixels from 0 to 255, not {pixels.dtype}.")
         self.pixels = pixels[..., None] if pixels.ndim == 3 else pixels
 
     def shape(self, index: int) -> Shape:
+        """Return an image's height, width and channels."""
         height, width, channels = self.pixels.shape[1:]
         return height, width, channels
 
     def read(self, index: int) -> np.ndarray:
+        """Return an image at its own size."""
         return self.pixels[index]
 
     def content(self, index: int) -> bytes:
+        """Return the bytes that identify an image."""
         return self.pixels[index].tobytes()
 
-    def check(self, indices: Sequence[int]) -> None:
-        """Arrays are always readable."""
+    def describe(self, index: int) -> str:
+        """Say which image this is, for a message."""
+        return f"row {index}"
+
+    def prepare(self, indices: Sequence[int], size: Size) -> None:
+        """Do nothing, because arrays are always readable."""
+
+    def photo(self, index: int, size: Size) -> np.ndarray:
+        """Return a whole image, scaled to cover ``size``, with its channels first."""
+        return px.cover(self.pixels[index], size)
+
+    def is_ready(self, size: Size) -> bool:
+        """Tell whether reading at this size costs no more than a copy in memory."""
+        return self.pixels.shape[1:3] == size
 
 
 class FileImages:
-    """Images in files. A small set is decoded once, and a large one at every read."""
+    """Images in files. Each is decoded once: a small set into memory, a large one to disk."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[ImageFile]) -> None:
         self.paths = list(paths)
-        self._shapes = [read_shape(path) for path in paths]
-        self._is_small = sum(map(math.prod, self._shapes)) <= MOST_DECODED_BYTES
-        self._decoded: dict[int, np.ndarray] = {}
+        self._shapes = [px.read_shape(path) for path in paths]
+        self._decoded: dict[Size, dict[int, np.ndarray]] = {}
+        self._stores: dict[Size, PhotoStore] = {}
 
     def shape(self, index: int) -> Shape:
+        """Return an image's upright height, width and channels."""
         return self._shapes[index]
 
     def read(self, index: int) -> np.ndarray:
-        if index in self._decoded:
-            return self._decoded[index]
-        with _opened(self.paths[index]) as image:
-            return _pixels(ImageOps.exif_transpose(image))
+        """Decode an image at its own size."""
+        return px.decode(self.paths[index])
 
     def content(self, index: int) -> bytes:
+        """Return the bytes of an image's file."""
         return self.paths[index].read_bytes()
 
-    def check(self, indices: Sequence[int]) -> None:
-        """Name the first of these files that is cut short or damaged behind its header."""
-        if self._is_small:
-            self._decoded |= {index: self.read(index) for index in indices}
-            return
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(check_file, (self.paths[index] for index in indices)))
+    def describe(self, index: int) -> str:
+        """Say which image this is, for a message."""
+        return str(self.paths[index])
+
+    def prepare(self, indices: Sequence[int], size: Size) -> None:
+        """Get ready to serve these images, and name the first one that is damaged."""
+        shapes = {
+            index: (shape[2], *px.covering_size(shape[:2], size))
+            for index, shape in enumerate(self._shapes)
+        }
+        decoded = self._decoded.setdefault(size, {})
+        wanted = [index for index in indices if index not in decoded]
+        is_small = sum(math.prod(shapes[index]) for index in indices) <= MOST_DECODED_BYTES
+
+        def check(part: list[int]) -> None:
+            for index in part:
+                if is_small:
+                    decoded[index] = self.photo(index, size)
+                else:
+                    px.decode(self.paths[index], least_side=1)
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            list(pool.map(check, (wanted[i : i + 32] for i in range(0, len(wanted), 32))))
+        if not is_small and size not in self._stores:
+            self._stores[size] = PhotoStore(shapes)
+
+    def photo(self, index: int, size: Size) -> np.ndarray:
+        """Return a whole image, scaled to cover ``size``, with its channels first."""
+        store, photo = self._stores.get(size), self._decoded.get(size, {}).get(index)
+        if photo is None and store:
+            photo = store.get(index)
+        if photo is None:
+            photo = px.read_photo(self.paths[index], self._shapes[index], size)
+            if store:
+                store.put(index, photo)
+        return photo
+
+    def is_ready(self, size: Size) -> bool:
+        """Tell whether reading at this size costs no more than a copy in memory."""
+        return size not in self._stores
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"Cannot read the image {path}: {error}. Replace or remove that file."
-        ) from error
-
-
-def read_shape(path: Path) -> Shape:
-    """The upright shape of an image, from its header alone."""
-    with _opened(path) as image:
-        if image.mode == "F":
-            raise ValueError("floating-point pixels have no known range")
-        width, height = image.size
-        if "exif" in image.info:
-            turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            width, height = (height, width) if turned else (width, height)
-        return height, width, 1 if image.mode in _GREY_MODES else 3
-
-
-def check_file(path: Path) -> None:
-    with _opened(path) as image:
-        image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
-        image.load()
-
-
-def _pixels(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip
-        return (np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)[..., None]
-    mode = "L" if image.mode in _GREY_MODES else "RGB"
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.atleast_3d(np.asarray(image.convert(mode)))
-
-
-def fit(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Scale an image to cover ``size`` (height, width), and keep its centre."""
-    if pixels.shape[:2] == size:
-        return pixels
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    return np.atleast_3d(np.asarray(ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)))
+Images = ArrayImages | FileImages

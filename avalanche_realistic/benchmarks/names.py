@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from avalanche_realistic.models.labels import imagenet_name
@@ -14,11 +14,53 @@ _SYMBOL_TEMPLATES = {
     "notmnist": "letter {}",
     "digits": "low-resolution handwritten digit {}",
 }
+_DIGIT_NAME = re.compile(r"(?:(?:low-resolution )?handwritten digit|street house number) (\d)")
 
 
 def squash(name: str) -> str:
-    """A source's name without case or punctuation: ``CIFAR-10`` is ``cifar10``."""
+    """Remove case and punctuation from a name: ``CIFAR-10`` becomes ``cifar10``."""
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Sort names alphabetically, but the numbers in them by value, without repeats.
+
+    >>> in_natural_order(["c10", "c2", "b", "c2"])
+    ['b', 'c2', 'c10']
+    """
+    return sorted(
+        set(names), key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(30), name), name)
+    )
+
+
+def match_names(groups: Sequence[Sequence[str]]) -> tuple[list[str], list[dict[str, int]]]:
+    """Give one id to the names of several domains that differ only in case or spacing.
+
+    Returns the name of each id and, for each group, the id of each of its names. Names that one
+    group tells apart, such as the letters ``a`` and ``A``, must match exactly. The digits of
+    MNIST, SVHN and ``digits`` match each other.
+
+    >>> match_names([["sea lion", "dog"], ["Dog", "cat", "Sea_Lion"]])
+    (['sea lion', 'dog', 'cat'], [{'sea lion': 0, 'dog': 1}, {'Dog': 1, 'cat': 2, 'Sea_Lion': 0}])
+    """
+
+    def loose(name: str) -> str:
+        digit = _DIGIT_NAME.fullmatch(name)
+        return digit[1] if digit else re.sub(r"[\s_]|(?<=\w)-(?=\w)", "", name.casefold())
+
+    counts = (Counter(map(loose, set(group))) for group in groups)
+    exact = {key for count in counts for key in count if count[key] > 1}
+    ids: dict[str, int] = {}
+    names: list[str] = []
+    found: list[dict[str, int]] = [{} for _ in groups]
+    for group, own in zip(groups, found, strict=True):
+        for name in group:
+            own[name] = ids.setdefault(name if loose(name) in exact else loose(name), len(ids))
+            if own[name] == len(names):
+                names.append(name)
+            elif name != names[own[name]] and _DIGIT_NAME.fullmatch(names[own[name]]):
+                names[own[name]] = f"digit {loose(name)}"
+    return names, found
 
 
 def readable_names(source: str, labels: Sequence[object]) -> list[str]:
@@ -38,7 +80,7 @@ def distinct_names(names: Sequence[str], qualifiers: Sequence[object]) -> list[s
 
 
 def given_names(names: list[str] | str | None, count: int) -> list[str] | None:
-    """A user's names, as a list or as the path of a text file."""
+    """Read and check a user's names, given as a list or as the path of a text file."""
     if isinstance(names, str):
         try:
             names = Path(names).read_text(encoding="utf-8-sig").splitlines()

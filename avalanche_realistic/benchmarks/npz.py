@@ -9,12 +9,13 @@ import numpy as np
 from avalanche_realistic.benchmarks.images import ArrayImages
 from avalanche_realistic.benchmarks.names import readable_names
 from avalanche_realistic.benchmarks.source import Source, Split
+from avalanche_realistic.benchmarks.splitting import SplitRule, refuse_overlap
 
 _REQUIRED = ("x_train", "y_train", "x_test", "y_test")
 
 
-def read_npz(path: Path) -> Source:
-    """Read ``x_train``, ``y_train``, ``x_test``, ``y_test`` and, if there, ``class_names``."""
+def read_npz(path: Path, rule: SplitRule) -> Source:
+    """Read ``x_train``, ``y_train`` and, if there, ``x_test``, ``y_test`` and ``class_names``."""
     try:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
             found = list(archive)
@@ -24,21 +25,27 @@ def read_npz(path: Path) -> Source:
             f"Cannot read {path} as an .npz archive of plain arrays: {error}. "
             "Save numbers and strings with numpy.savez; object arrays are never unpickled."
         ) from error
-    if missing := [key for key in _REQUIRED if key not in arrays]:
+    is_split = set(found) - {"class_names"} != set(_REQUIRED[:2])
+    if is_split and (missing := [key for key in _REQUIRED if key not in arrays]):
         raise ValueError(f"{path} lacks the arrays {missing}. It holds {found}.")
 
-    train, test = (_labels(arrays, part, path) for part in ("train", "test"))
+    train, pixels = _labels(arrays, "train", path), _pixels(arrays, "train", path)
+    if is_split:
+        test, test_pixels = _labels(arrays, "test", path), _pixels(arrays, "test", path)
+    else:
+        contents = (image.tobytes() for image in pixels)
+        held = rule.test_images(list(map(str, train)), [None] * len(train), contents)
+        train, test, pixels, test_pixels = train[~held], train[held], pixels[~held], pixels[held]
     if "class_names" in arrays:
         names = [n.decode() if isinstance(n, bytes) else n for n in arrays["class_names"].ravel()]
     else:
         values = np.union1d(train, test)
         names, train, test = list(values), values.searchsorted(train), values.searchsorted(test)
-    return Source(
-        path.stem,
-        Split(_images(arrays, "train", path), train),
-        Split(_images(arrays, "test", path), test),
-        readable_names(path.stem, names),
-    )
+    splits = Split(ArrayImages(pixels), train), Split(ArrayImages(test_pixels), test)
+    source = Source(path.stem, *splits, readable_names(path.stem, names))
+    if is_split and not rule.allow_duplicates:
+        refuse_overlap(source)
+    return source
 
 
 def _labels(arrays: dict[str, np.ndarray], part: str, path: Path) -> np.ndarray:
@@ -53,7 +60,7 @@ def _labels(arrays: dict[str, np.ndarray], part: str, path: Path) -> np.ndarray:
     return labels.ravel().astype(np.int64)
 
 
-def _images(arrays: dict[str, np.ndarray], part: str, path: Path) -> ArrayImages:
+def _pixels(arrays: dict[str, np.ndarray], part: str, path: Path) -> np.ndarray:
     pixels = arrays[f"x_{part}"]
     if pixels.dtype != np.uint8:
         raise ValueError(
@@ -67,4 +74,4 @@ def _images(arrays: dict[str, np.ndarray], part: str, path: Path) -> ArrayImages
             f"{path}: x_{part} has the shape {pixels.shape}. Use N x height x width, "
             "with or without an axis of 1 or 3 channels."
         )
-    return ArrayImages(pixels)
+    return pixels

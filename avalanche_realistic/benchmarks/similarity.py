@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from avalanche_realistic.benchmarks.scenario import TaskImages
+from avalanche_realistic.benchmarks.task_images import TaskImages
 from avalanche_realistic.messages import require_one_of
 
 
 @torch.no_grad()
 def mean_feature(images: TaskImages, features: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """Average the images' features, which are their pixels unless ``features`` is given."""
     batches = (x for x, _ in DataLoader(images, 64, generator=torch.Generator()))
-    return sum((features(x) if features else x).flatten(1).cpu().sum(0) for x in batches) / len(
-        images
-    )  # type: ignore[return-value]
+    sums = ((features(x) if features else x).flatten(1).cpu().sum(0) for x in batches)
+    return sum(sums, torch.tensor(0)) / len(images)
 
 
 def _clustered(order: list[int], means: Tensor, sizes: Sequence[int]) -> list[int]:
-    """The classes in runs of these sizes. Each grows from the most outlying class that is left."""
+    """Order the classes in runs of these sizes. Each grows from the most outlying class left."""
     left, result = list(order), []
     for size in sizes:
         members = [left.pop(int((means[left] - means[left].mean(0)).norm(dim=1).argmax()))]
@@ -35,7 +35,7 @@ def _clustered(order: list[int], means: Tensor, sizes: Sequence[int]) -> list[in
 def regroup(
     tasks: list[list[int]], assignment: str, likeness: Sequence[Hashable] | Tensor
 ) -> list[list[int]]:
-    """Tasks of the same sizes, with similar classes ``together`` or ``apart``.
+    """Return tasks of the same sizes, with similar classes ``together`` or ``apart``.
 
     :param likeness: For each class id, the name of its group or its mean feature.
 

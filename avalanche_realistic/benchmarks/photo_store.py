@@ -1,0 +1,55 @@
+"""Decoded photos in a temporary file, so that only the first epoch pays for decoding."""
+
+import math
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from avalanche_realistic.benchmarks.pixels import Shape
+
+
+class PhotoStore:
+    """Gives each photo a place in a file that has no name, and so vanishes with the process.
+
+    It takes at most half of the temporary folder's free space. Forked loader workers share it.
+    A photo without a place is simply never found.
+
+    :param shapes: The shape of each photo, by its index.
+    """
+
+    def __init__(self, shapes: Mapping[int, Shape]) -> None:
+        self._places: dict[int, tuple[int, Shape]] = {}
+        if not shapes or not hasattr(os, "pread"):  # Windows cannot read at an offset
+            return
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        room, end = shutil.disk_usage(tempfile.gettempdir()).free // 2, 0
+        for index, shape in shapes.items():
+            start, end = end, end + 1 + math.prod(shape)  # the first byte says "written"
+            if end <= room:
+                self._places[index] = start, shape
+
+    def __reduce__(self) -> tuple[type, tuple[dict[int, Shape]]]:
+        return PhotoStore, ({},)  # an open file cannot be copied
+
+    def get(self, index: int) -> np.ndarray | None:
+        """Return the photo, or ``None`` if it has not been stored."""
+        if index not in self._places:
+            return None
+        (start, shape), file = self._places[index], self._file.fileno()
+        if os.pread(file, 1, start) != b"\1":
+            return None
+        return np.frombuffer(os.pread(file, math.prod(shape), start + 1), np.uint8).reshape(shape)
+
+    def put(self, index: int, photo: np.ndarray) -> None:
+        """Store the photo. On a full disk it is left out, and will be decoded again."""
+        if index in self._places:
+            start, file = self._places[index][0], self._file.fileno()
+            with suppress(OSError):
+                if os.pwrite(file, photo.tobytes(), start + 1) == photo.nbytes:
+                    os.pwrite(file, b"\1", start)
