@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from avalanche_realistic.benchmarks.catalog import CATALOG
 from avalanche_realistic.cli import main
 from avalanche_realistic.experiments import assemble, demo, recipes
 from avalanche_realistic.models.nets import NETS
+from avalanche_realistic.plugins import CodaPromptPlugin
 
 
 def test_a_run_writes_all_that_is_needed_to_repeat_it(command, capsys):
@@ -135,3 +138,51 @@ def test_help_and_list_load_no_tensor_library():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0 and "--memory-budget" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["options:", "optimizer:", "seed:", "benchmark:", "published:", "with:", "epochs:", "setting:"]
+    + ["optimizer: {name: , lr: }", "schedule: {shape: }", "options: {projection_size: }"],
+)
+def test_a_blank_key_keeps_its_default(line):
+    Path("blank.yaml").write_text(f"method: ranpac\ndata: digits\n{line}")
+    Path("absent.yaml").write_text("method: ranpac\ndata: digits")
+    blank, absent = (recipes.resolve(name) for name in ("blank.yaml", "absent.yaml"))
+    assert replace(blank, options={}) == absent
+    assert assemble.make_method(blank).options == assemble.make_method(absent).options
+
+
+class Empty(CodaPromptPlugin):
+    def __init__(self, *, undocumented: int = 3, **shared):
+        super().__init__(**shared)
+
+
+def test_a_subclass_inherits_the_defaults_of_its_method(capsys):
+    for online in (False, True):
+        ours, theirs = (
+            recipes.resolve(method=name, data="digits", online=online)
+            for name in ("coda_prompt", "test_cli:Empty")
+        )
+        assert replace(theirs, method="coda_prompt") == ours
+    assert recipes.resolve(method="test_cli:Empty", data="digits").epochs == 20
+    for path in ("test_cli:Empty", "avalanche.training.plugins:ReplayPlugin"):
+        assert main(["list", path]) == 0
+    assert {"undocumented", "mem_size"} <= set(capsys.readouterr().out.split())
+    assert main(["list", "test_cli:Absent"]) == main(["list", "test_cli:json"]) == 2
+
+
+def test_every_file_of_a_run_can_be_read_by_the_group(command):
+    before = os.umask(0o027)
+    try:
+        assert main([*command, *"--method ncm --out a".split()]) == 0
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in Path("a").glob("[!.]*")} == {0o640}
+
+
+def test_the_last_batch_can_be_dropped(command, capsys):
+    command = [*command, *"--method finetune --drop-last --batch-size".split()]
+    assert main([*command, "4", "--out", "a"]) == 0
+    assert result("a")["compute"]["updates"] == 4 * (10 // 4)
+    assert main([*command, "11"]) == 2 and "nothing to train on" in capsys.readouterr().err

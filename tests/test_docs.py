@@ -41,4 +41,4 @@ def test_the_sample_recipe_and_sweep_are_valid():
     for name, text in zip(("a.yaml", "b.yaml"), blocks("command-line.md", "yaml"), strict=True):
         Path(name).write_text(text)
     assert resolve("a.yaml").optimizer["lr"] == 5e-4
-    assert len(read_sweep("b.yaml", Path("out"))[0]) == 3 * 2 * 2 * 3
+    assert len(read_sweep("b.yaml", Path("out")).runs) == 3 * 2 * 2 * 3

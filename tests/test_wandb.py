@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+import wandb
 from helpers import save_npz, tiny_vit
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -90,3 +91,25 @@ def test_the_command_line_logs_its_settings(tmp_path):
     )
     rows, config, *_ = read_run("o")
     assert (config["method"], rows[-1]["experience"]) == ("ncm", 5)
+
+
+def test_under_a_sweep_agent_loggers_join_the_assigned_run(monkeypatch):
+    wandb.setup()  # before the id is set, which it would keep for later tests
+    monkeypatch.setenv("WANDB_RUN_ID", "abc123")
+    with wandb.init(project="p", id="abc123", config={"lr": 0.1}, dir=Path.cwd()) as run:
+        logger = WandBLogger("p", config={"lr": 0.5, "epochs": 2}, id="other")
+        assert logger.run.id == run.id and (run.config.lr, run.config.epochs) == (0.1, 2)
+        logger.log_single_metric("x", 1, 0)
+        logger.close()
+        run.log({"x": 2})
+    assert [row["x"] for row in read_run(".")[0]] == [1, 2]
+
+
+def test_a_missing_key_is_one_line(command, monkeypatch, capsys):
+    def init(**options):
+        raise wandb.errors.UsageError("No API key configured. Use `wandb login` to log in.")
+
+    monkeypatch.setattr(wandb, "init", init)
+    assert main([*command, *"--method ncm --wandb p".split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "wandb login" in line and "WANDB_MODE=offline" in line

@@ -1,5 +1,6 @@
 """Logging to Weights & Biases."""
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import numpy as np
 import wandb
 from avalanche.evaluation.metric_results import AlternativeValues, TensorImage
 from avalanche.logging import BaseLogger
+from avalanche.training.templates import SupervisedTemplate
 from matplotlib.figure import Figure
 from PIL.Image import Image
 from torch import Tensor
@@ -20,7 +22,9 @@ from avalanche_realistic.evaluation.table import Table
 class WandBLogger(BaseLogger):
     """Logs the strategy's settings, and every metric against the number of experiences trained.
 
-    Each logger has a run of its own, which ends with :meth:`close` or with the program.
+    Each logger has a run of its own, which ends with :meth:`close` or with the program. Under a
+    W&B sweep agent, or wherever ``WANDB_RUN_ID`` is set, all loggers share the run that was
+    assigned, and one that the program has started itself is left open.
 
     :param project: The W&B project.
     :param config: Settings to record beside the strategy's own.
@@ -32,35 +36,37 @@ class WandBLogger(BaseLogger):
         self,
         project: str = "avalanche-realistic",
         *,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, object] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        options = {"reinit": "create_new", **options}
+        assigned = "WANDB_RUN_ID" in os.environ or "WANDB_SWEEP_ID" in os.environ
+        active = wandb.run if assigned else None
+        self._joined = active is not None
+        if assigned:
+            options.pop("id", None)
+        options = {"reinit": "return_previous" if assigned else "create_new", **options}
         if "dir" in options:  # W&B's service may have started in another working directory
             options["dir"] = Path(options["dir"]).resolve()
         options |= {"project": project, "config": dict(config or {})}
-        try:
-            self.run = wandb.init(**options)
-        except wandb.errors.CommError as error:
-            if isinstance(error, wandb.errors.AuthenticationError):
-                raise
-            warnings.warn(f"W&B is out of reach ({error}). Logging offline.", stacklevel=2)
-            options["mode"] = "offline"
-            self.run = wandb.init(**options)
+        self.run = active or _start(options)
+        if self._joined:  # the values that the agent chose stay
+            self.run.config.setdefaults(options["config"])
         self.run.define_metric("experience")
         self.run.define_metric("*", step_metric="experience")
         self._experience = 0
         self._described = False
-        self._row: dict[str, Any] = {}
+        self._row: dict[str, object] = {}
 
-    def log_single_metric(self, name: str, value: Any, x_plot: int) -> None:
+    def log_single_metric(self, name: str, value: object, x_plot: int) -> None:
         if name in self._row:
             self._flush()
         if (converted := _loggable(value)) is not None:
             self._row[name] = converted
 
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training_exp(
+        self, strategy: SupervisedTemplate, *args: object, **kwargs: object
+    ) -> None:
         self._flush()
         self._experience = strategy.clock.train_exp_counter + 1
         if not self._described:
@@ -68,10 +74,10 @@ class WandBLogger(BaseLogger):
                 self.run.config.setdefaults(_describe(strategy))
             self._described = True
 
-    def before_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_eval(self, strategy: SupervisedTemplate, *args: object, **kwargs: object) -> None:
         self._experience = max(self._experience, strategy.clock.train_exp_counter)
 
-    def _flush(self, *args: Any, **kwargs: Any) -> None:
+    def _flush(self, *args: object, **kwargs: object) -> None:
         if self._row:
             with _harmless():
                 self.run.log({"experience": self._experience, **self._row})
@@ -80,10 +86,24 @@ class WandBLogger(BaseLogger):
     after_training_epoch = after_training_exp = after_training = after_eval = _flush
 
     def close(self, failed: bool = False) -> None:
-        """Finish the run."""
+        """Send what is left, and finish the run if this logger started it."""
         self._flush()
-        with _harmless():
-            self.run.finish(exit_code=int(failed))
+        if not self._joined:
+            with _harmless():
+                self.run.finish(exit_code=int(failed))
+
+
+def _start(options: dict[str, Any]) -> "wandb.Run":
+    try:
+        return wandb.init(**options)
+    except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise ValueError(
+            f"W&B cannot start: {reason}. To log without an account, set WANDB_MODE=offline."
+        ) from None
+    except wandb.errors.CommError as error:
+        warnings.warn(f"W&B is out of reach ({error}). Logging offline.", stacklevel=3)
+        return wandb.init(**options | {"mode": "offline"})
 
 
 @contextmanager
@@ -95,7 +115,7 @@ def _harmless() -> Iterator[None]:
         warnings.warn(f"W&B failed, and training goes on: {error}", stacklevel=3)
 
 
-def _loggable(value: Any) -> Any:
+def _loggable(value: object) -> object:
     if isinstance(value, AlternativeValues):
         value = value.best_supported_value(Image, Figure, TensorImage, Tensor, float, int)
     if isinstance(value, Table):
@@ -109,8 +129,8 @@ def _loggable(value: Any) -> Any:
     return value
 
 
-def _describe(strategy: Any) -> dict[str, Any]:
-    def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _describe(strategy: SupervisedTemplate) -> dict[str, object]:
+    def plain(settings: Mapping[str, object]) -> dict[str, object]:
         simple = (bool, int, float, str)
         return {k: v for k, v in settings.items() if isinstance(v, simple) and k[0] != "_"}
 

@@ -3,17 +3,17 @@
 import inspect
 import json
 import os
-import pkgutil
 import random
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from avalanche.core import BasePlugin
+from avalanche.evaluation import PluginMetric
+from avalanche.logging import BaseLogger
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 from docstring_parser import parse as parse_docstring
@@ -23,8 +23,10 @@ from torch import nn
 from avalanche_realistic import plugins
 from avalanche_realistic.benchmarks import Benchmark, make_benchmark
 from avalanche_realistic.evaluation import Finding, audit
-from avalanche_realistic.experiments.recipes import argument_names, method_named, parse_arguments
-from avalanche_realistic.experiments.settings import Settings
+from avalanche_realistic.experiments import identity, user_code
+from avalanche_realistic.experiments.recipes import method_named
+from avalanche_realistic.experiments.settings import Plain, Settings
+from avalanche_realistic.experiments.signatures import argument_names, parse_arguments
 from avalanche_realistic.messages import require_one_of
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import create_backbone
@@ -32,6 +34,10 @@ from avalanche_realistic.state.cache import FeatureCache
 
 _PYTHON_ONLY = ("preprocess", "tokenizer", "selector_features")
 _SET_BY_RUN = ("cache", "execution")
+
+
+class OverBudget(ValueError):
+    """The method cannot be made small enough for the memory budget."""
 
 
 @dataclass
@@ -44,9 +50,19 @@ class Method:
     """
 
     plugin: plugins.MethodPlugin
-    companions: list[Any]
-    options: dict[str, Any]
+    companions: list[BasePlugin]
+    options: Plain
     sized: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def leaks(self) -> list[str]:
+        """The chosen options that let a prediction depend on more than its own image."""
+        return self.plugin.leaks
+
+    def identity(self, settings: Settings, data: str, weights: str | None) -> Plain:
+        """Return the identity of a run of this method, given the hashes of its data and weights."""
+        whole = replace(settings, options=self.options)
+        return identity.of_run(whole, leaks=bool(self.leaks), data=data, weights=weights)
 
 
 def seed_stage(seed: int, stage: int) -> None:
@@ -58,6 +74,7 @@ def seed_stage(seed: int, stage: int) -> None:
 
 
 def choose_device(name: str | None) -> torch.device:
+    """Return the named device or, without a name, the fastest kind that this machine has."""
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     if name == "cuda" and "LOCAL_RANK" in os.environ:  # set by torchrun
@@ -69,22 +86,21 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def plugin_class(method: str) -> Any:
+    """Return the class of a built-in method, or import a user's."""
     if ":" not in (path := method_named(method).plugin):
         return getattr(plugins, path)
-    if "" not in sys.path:  # a module in the working folder is found, as under `python -m`
-        sys.path.append("")
-    try:
-        kind = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"Cannot import the method {path}: {error}") from error
-    if not (isinstance(kind, type) and issubclass(kind, BasePlugin)):
+    kind = user_code.import_class(path)
+    if not issubclass(kind, BasePlugin):
         raise ValueError(f"{path} is not an Avalanche plugin class.")
     return kind
 
 
 def make_method(settings: Settings) -> Method:
+    """Build the run's plugins, which checks their options."""
     kind, values = plugin_class(settings.method), dict(settings.options)
     what = f"option of {settings.method}"
+    for name in settings.addons:
+        require_one_of("add-on", name, ())
     execution = plugins.Execution(
         settings.precision, settings.compile, settings.gradient_checkpointing
     )
@@ -117,15 +133,18 @@ def describe_options(method: str) -> Iterator[tuple[str, str, str]]:
     documented = (parse_docstring(cls.__doc__ or "").params for cls in reversed(kind.__mro__))
     meanings = {p.arg_name: p.description or "" for params in documented for p in params}
     defaults = parse_arguments(kind, method_named(method).defaults.get("options", {}), "option")
-    defaults["transforms"] = defaults["transforms"] or asdict(kind.paper_transforms)
+    if "transforms" in defaults and issubclass(kind, plugins.MethodPlugin):
+        defaults["transforms"] = asdict(defaults["transforms"] or kind.paper_transforms)
     for name in (*_SET_BY_RUN, *_PYTHON_ONLY[1:]):
         defaults.pop(name, None)
     for name, default in defaults.items():
-        yield name, json.dumps(default), " ".join(meanings[name].split(">>>")[0].split())
+        meaning = meanings.get(name, "").split(">>>")[0]
+        yield name, json.dumps(default, default=repr), " ".join(meaning.split())
 
 
 def make_tasks(settings: Settings) -> Benchmark:
-    direct: dict[str, Any] = {
+    """Load the run's data and cut it into tasks."""
+    direct: Plain = {
         "setting": settings.setting,
         "n_experiences": settings.experiences,
         "seed": settings.seed,
@@ -139,6 +158,14 @@ def make_tasks(settings: Settings) -> Benchmark:
     benchmark = make_benchmark(settings.data, **options | direct)
     if settings.evaluate_on not in benchmark.streams:
         raise ValueError("To evaluate on valid, hold images out: --benchmark.validation 0.2.")
+    if settings.evaluate_on == "valid":  # whatever looks at a test image then finds one of these
+        benchmark.test_stream = benchmark.valid_stream
+    smallest = min(map(len, benchmark.task_images["train"]))
+    if settings.drop_last and smallest < settings.batch_size:
+        raise ValueError(
+            f"A task has {smallest} images, so dropping its last batch of {settings.batch_size} "
+            "would leave nothing to train on. Pass --no-drop-last, or a smaller --batch-size."
+        )
     if settings.workers:  # so that the workers' reads are counted
         for task in benchmark.task_images["train"]:
             task.reads.share_memory_()
@@ -158,8 +185,8 @@ def _optimizer(settings: Settings, model: nn.Module) -> torch.optim.Optimizer:
         raise ValueError(f"Bad optimizer {settings.optimizer}: {error}") from error
 
 
-def _schedule(settings: Settings) -> Any:
-    kind: Any = plugins.SchedulePlugin
+def _schedule(settings: Settings) -> BasePlugin:
+    kind: type = plugins.SchedulePlugin
     values = dict(settings.schedule)
     if values.get("shape") == "patience":
         kind = plugins.PatiencePlugin
@@ -167,20 +194,39 @@ def _schedule(settings: Settings) -> Any:
     return kind(**parse_arguments(kind, values, "schedule option"))
 
 
+def check(settings: Settings) -> None:
+    """Refuse bad options of the method, the optimizer and the schedule, and load nothing."""
+    make_method(settings)
+    _optimizer(settings, nn.Linear(1, 1))
+    _schedule(settings)
+
+
+def make_backbone(settings: Settings) -> nn.Module:
+    """Build the run's backbone from its seed, and load its weights."""
+    seed_stage(settings.seed, 0)
+    return create_backbone(settings.backbone, settings.image_size, settings.pretrained)
+
+
 def make_strategy(
     settings: Settings,
     method: Method,
     benchmark: Benchmark | None = None,
-    observers: Sequence[Any] = (),
-    metrics: Any = (),
-    loggers: Sequence[Any] = (),
+    observers: Sequence[BasePlugin] = (),
+    metrics: PluginMetric | Sequence[PluginMetric] = (),
+    loggers: Sequence[BaseLogger] = (),
+    backbone: nn.Module | None = None,
 ) -> Naive:
-    """A strategy with the method attached and, given a benchmark, sized to the memory budget."""
-    seed_stage(settings.seed, 0)
-    backbone = create_backbone(settings.backbone, settings.image_size, settings.pretrained)
+    """Build a strategy with the method attached and, given a benchmark, sized to the budget.
+
+    :param backbone: What :func:`make_backbone` has just returned, if it was needed earlier.
+    """
+    backbone = make_backbone(settings) if backbone is None else backbone
     plugin = method.plugin
     if benchmark and settings.memory_budget is not None:
-        size = plugins.fit_to_budget(plugin, backbone, benchmark, settings.memory_budget)
+        try:
+            size = plugins.fit_to_budget(plugin, backbone, benchmark, settings.memory_budget)
+        except ValueError as error:
+            raise OverBudget(error) from error
         method.sized = {} if size is None else {str(plugin.size_option): size}
     with warnings.catch_warnings(action="ignore"):  # about having no logger
         evaluator = EvaluationPlugin(metrics, loggers=list(loggers), collect_all=False)
@@ -201,5 +247,6 @@ def make_strategy(
 
 
 def audit_method(settings: Settings) -> list[Finding]:
+    """Train the run briefly, and check it for leaks and hidden state."""
     method, benchmark = make_method(settings), make_tasks(settings)
     return audit(make_strategy(settings, method, benchmark), benchmark)

@@ -1,16 +1,16 @@
 """A short comparison of methods that needs no data set."""
 
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from avalanche_realistic.experiments.figure import draw
 from avalanche_realistic.experiments.recipes import resolve
 from avalanche_realistic.experiments.run import run
+from avalanche_realistic.experiments.settings import Plain
 
 METHODS = ("finetune", "ncm", "ranpac", "strata")
-COMMON: dict[str, Any] = {
+COMMON: Plain = {
     "data": ["digits"],
     "experiences": 5,
     "per_class": (60, 20),
@@ -19,7 +19,7 @@ COMMON: dict[str, Any] = {
 }
 
 
-def demo(out: Path, console: Console, device: str | None = None) -> list[dict[str, Any]]:
+def demo(out: Path, console: Console, device: str | None = None) -> list[Plain]:
     """Run each method online on five pairs of digits, and draw them together."""
     results = [
         run(resolve(method=method, out=str(out / method), device=device, **COMMON), console)

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from avalanche_realistic.experiments.settings import Plain, name_of
 from avalanche_realistic.files import replacing
 
 
-def draw(results: Sequence[dict[str, Any]], path: Path) -> None:
+def draw(results: Sequence[Plain], path: Path) -> None:
     """Plot each run's accuracy and memory after each task."""
     figure = Figure(figsize=(9, 3.4))
     figure.subplots_adjust(left=0.07, right=0.86, bottom=0.15, top=0.9, wspace=0.3)
@@ -22,7 +22,7 @@ def draw(results: Sequence[dict[str, Any]], path: Path) -> None:
             tasks,
             percent,
             "o-",
-            label=result["settings"]["label"] or result["settings"]["method"],
+            label=name_of(result["settings"]),
             clip_on=False,
         )
         memory.plot(tasks, [sum(k.values()) / 1e6 for k in result["memory_after_task"]], "o-")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from avalanche_realistic.experiments import assemble
+from avalanche_realistic.experiments import assemble, released
 from avalanche_realistic.experiments.folder import read_json
 from avalanche_realistic.experiments.resume import STATE
 from avalanche_realistic.experiments.settings import Settings
@@ -24,6 +24,8 @@ def load_model(folder: str | PathLike[str], device: str = "cpu") -> nn.Module:
             f"{folder} names the code {settings.method}, which a result file may not make us "
             "import. Build that strategy yourself, and call load_state on it."
         )
+    if "identity" not in result:
+        settings = released.with_options(settings)
     method = assemble.make_method(settings)
     for size in result["sized"].values():
         method.plugin.resize(size)

@@ -1,20 +1,18 @@
 """Methods and recipes as YAML, and how they combine with a user's settings."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-import yaml
-from jsonargparse import ArgumentError, ArgumentParser
-from jsonargparse import get_loader as get_yaml_loader
-
-from avalanche_realistic.experiments.settings import ONLINE_BATCH_SIZE, Settings, identity
+from avalanche_realistic.experiments import user_code
+from avalanche_realistic.experiments.identity import deciding
+from avalanche_realistic.experiments.settings import ONLINE_BATCH_SIZE, Plain, Settings
+from avalanche_realistic.experiments.signatures import parse_arguments, without_blanks
+from avalanche_realistic.experiments.yaml_files import read_yaml
 from avalanche_realistic.messages import require_one_of, unknown
 
 _HERE = Path(__file__).parent
-_LARGEST_RECIPE = 100_000  # bytes
 
 
 @dataclass(frozen=True)
@@ -27,35 +25,33 @@ class Method:
     """
 
     plugin: str
-    summary: str
-    defaults: dict[str, Any]
-    online: dict[str, Any]
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > _LARGEST_RECIPE:
-        raise ValueError(f"{path} is over {_LARGEST_RECIPE:,} bytes, too large for a recipe.")
-    try:
-        content = get_yaml_loader("yaml")(path.read_text(encoding="utf-8-sig"))
-    except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not YAML in UTF-8: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold lines of the form `key: value`.")
-    return content
+    summary: str = ""
+    defaults: Plain = field(default_factory=dict)
+    online: Plain = field(default_factory=dict)
 
 
 @cache
 def methods() -> dict[str, Method]:
-    entries = read_yaml(_HERE / "methods.yaml")
-    return {name: Method(**{"defaults": {}, "online": {}, **e}) for name, e in entries.items()}
+    """Return the built-in methods by name."""
+    return {name: Method(**entry) for name, entry in read_yaml(_HERE / "methods.yaml").items()}
+
+
+def built_in_ancestor(name: str) -> str | None:
+    """Name the built-in method that a method is or, as ``module:Class``, most nearly subclasses."""
+    if ":" not in name:
+        require_one_of("method", name, methods())
+        return name
+    names = {method.plugin: key for key, method in reversed(methods().items())}
+    ours = (c for c in user_code.import_class(name).__mro__ if user_code.is_ours(c.__module__))
+    return next((names[kind.__name__] for kind in ours if kind.__name__ in names), None)
 
 
 def method_named(name: str) -> Method:
-    """A registered method, or a user's plugin as ``package.module:Class``."""
-    if ":" in name:
-        return Method(name, "", {}, {})
-    require_one_of("method", name, methods())
-    return methods()[name]
+    """Look up a built-in method, or a user's ``module:Class`` with the defaults it inherits."""
+    if (ancestor := built_in_ancestor(name)) is None:
+        return Method(name)
+    method = methods()[ancestor]
+    return method if ancestor == name else Method(name, "", method.defaults, method.online)
 
 
 def shipped(kind: str) -> dict[str, Path]:
@@ -63,26 +59,44 @@ def shipped(kind: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted((_HERE / kind).glob("*.yaml"))}
 
 
-def as_settings(values: Any) -> dict[str, Any]:
-    """Keys may be spelled as on the command line."""
+def as_keys(values: object) -> Plain:
+    """Check that these are keys with values. A key may have hyphens, as on the command line."""
     if not isinstance(values, dict):
         raise ValueError(f"Settings are lines of the form `key: value`, not {values!r}.")
     return {str(key).replace("-", "_"): value for key, value in values.items()}
 
 
-def read_named(kind: str, name_or_path: str) -> dict[str, Any]:
+def as_settings(values: object) -> Plain:
+    """Read one layer of settings. A key that is left blank keeps its value from the layer below."""
+    layer = as_keys(values)
+    if "with" in layer:
+        layer["addons"] = layer.pop("with")
+    if isinstance(addons := layer.get("addons"), str | list | dict):
+        layer["addons"] = {}
+        for item in addons if isinstance(addons, list) else [addons]:
+            named = item if isinstance(item, dict) else {str(item): {}}
+            layer["addons"] |= {name: as_keys(options or {}) for name, options in named.items()}
+    for key in ("optimizer", "schedule"):
+        if isinstance(layer.get(key), dict):
+            layer[key] = {name: value for name, value in layer[key].items() if value is not None}
+    return without_blanks(Settings, layer)
+
+
+def read_named(kind: str, name_or_path: str) -> Plain:
+    """Read one of the shipped ``recipes`` or ``sweeps``, or a user's file."""
     path = shipped(kind).get(name_or_path, Path(name_or_path).expanduser())
     if not path.is_file():
         raise unknown(f"{kind[:-1]} or file", name_or_path, shipped(kind))
-    return as_settings(read_yaml(path))
+    return as_keys(read_yaml(path))
 
 
-def published_score(published: Mapping[str, Any]) -> str:
+def published_score(published: Plain) -> str:
+    """Write a recipe's published scores as percentages."""
     scores = ((kind, published.get(f"{kind}_accuracy")) for kind in ("last", "average"))
     return ", ".join(f"{100 * score:.2f} {kind}" for kind, score in scores if score is not None)
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge(base: Plain, changes: Plain) -> Plain:
     """Nested settings merge key by key, but another optimizer or schedule starts from nothing."""
     merged = dict(base)
     for key, value in changes.items():
@@ -96,61 +110,74 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
-@cache
-def _parser(kind: Any) -> tuple[ArgumentParser, list[str]]:
-    parser = ArgumentParser(exit_on_error=False)
-    if isinstance(kind, type):
-        added = parser.add_class_arguments(kind, instantiate=False, fail_untyped=False)
-    else:
-        added = parser.add_function_arguments(kind, skip={"sources", "class_features"})
-    return parser, list(dict.fromkeys(name.split(".")[0] for name in added))
-
-
-def argument_names(kind: Any) -> list[str]:
-    return _parser(kind)[1]
-
-
-def parse_arguments(kind: Any, values: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """Check and convert plain values by the signature of a class or function."""
-    parser, known = _parser(kind)
-    for key in values:
-        require_one_of(what, key, known)
-    try:
-        parsed = parser.instantiate(parser.parse_object(dict(values)))
-    except (ArgumentError, TypeError) as error:
-        raise ValueError(f"Bad {what}: {error}") from error
-    return {key: parsed[key] for key in known}
-
-
-def resolve(recipe: str | None = None, **given: Any) -> Settings:
-    """Settings from, in rising order: the method's defaults, a recipe, ``online``, ``given``."""
-    written = read_named("recipes", recipe) if recipe else {}
-    settings = _combine(written, given)
-    if published := settings.published:
-        free = {"seed": settings.seed, "label": settings.label, "evaluate": settings.evaluate}
-        protocol = (
-            _combine(written, published.get("needs", {}) | free) if "data" in written else None
-        )
-        same = protocol and identity(protocol) == identity(settings)
-        settings.published = {
-            **published,
-            "matches": bool(same and published.get("comparable", True)),
-        }
+def resolve(recipe: str | None = None, **given: object) -> Settings:
+    """Combine, in rising order: the method's defaults, a recipe, ``online`` and ``given``."""
+    written, asked = (
+        as_settings(read_named("recipes", recipe) if recipe else {}),
+        as_settings(given),
+    )
+    settings = _resolve(written, asked)
+    settings.request = {"recipe": recipe if recipe in shipped("recipes") else written, **asked}
     return settings
 
 
-def _combine(written: dict[str, Any], given: dict[str, Any]) -> Settings:
+def _resolve(written: Plain, asked: Plain) -> Settings:
+    of_recipe = as_keys(written.get("published", {}))
+    published = as_keys(asked.get("published", of_recipe))
+    for key in ("last_accuracy", "average_accuracy"):
+        score = published.get(key) or 0
+        if not (isinstance(score, int | float) and 0 <= score <= 1):
+            raise ValueError(f"published.{key} is a share from 0 to 1, not {score!r}.")
+    needs = as_settings(published.get("needs") or of_recipe.get("needs") or {})
+    as_published = asked.get("as_published", written.get("as_published"))
+    settings = combine(written, merge(needs, asked) if as_published else asked)
+    if published:
+        settings.published = published
+        is_whole = "data" in written and published == of_recipe
+        mark_protocol(settings, combine(written, needs) if is_whole else None)
+    return settings
+
+
+def request_of(settings: Settings) -> Plain | None:
+    """Return what the settings were resolved from, unless they have been changed since."""
+    if not settings.request:
+        return None
+    given = dict(settings.request)
+    recipe = given.pop("recipe")
+    again = resolve(recipe, **given) if isinstance(recipe, str) else _resolve(recipe, given)
+    same = deciding(again) == deciding(settings) and again.data == settings.data
+    return dict(settings.request) if same else None
+
+
+def mark_protocol(settings: Settings, protocol: Settings | None) -> None:
+    """Record whether the run is the experiment that its published score came from."""
+    free = dict.fromkeys(("seed", "label", "evaluate"))
+    same = (
+        protocol is not None
+        and protocol.data == settings.data
+        and deciding(protocol) | free == deciding(settings) | free
+    )
+    comparable = settings.published.get("comparable", True)
+    settings.published = settings.published | {"matches": bool(same and comparable)}
+
+
+def combine(
+    written: Plain, given: Plain, look_up: Callable[[str], Method] = method_named
+) -> Settings:
+    """Lay a recipe's values, and then the given ones, over the method's defaults.
+
+    :param look_up: Finds the method's defaults by its name.
+    """
     layers = [written, given]
-    for layer in layers:
-        for key in layer:
-            require_one_of("setting", key, (field.name for field in fields(Settings)))
+    for key in (*written, *given):
+        require_one_of("setting", key, (f.name for f in fields(Settings) if f.name != "request"))
     asked = merge(*layers)
     if not asked.get("method"):
         raise ValueError("A run needs --method or a recipe. `list` shows both.")
-    method = method_named(str(asked["method"]))
+    method = look_up(str(asked["method"]))
     if asked.get("online"):
-        single_pass = {"epochs": 1, "batch_size": ONLINE_BATCH_SIZE, **method.online}
-        layers.insert(0 if layers[0].get("online") else 1, single_pass)
+        single_pass = {"epochs": 1, "batch_size": ONLINE_BATCH_SIZE, "drop_last": False}
+        layers.insert(0 if layers[0].get("online") else 1, single_pass | method.online)
 
     values = vars(Settings())
     for layer in (method.defaults, *layers):

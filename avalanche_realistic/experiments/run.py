@@ -1,53 +1,75 @@
 """One run, from settings to ``result.json``."""
 
 import platform
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
+import torch
 from rich.console import Console
+from torch import nn
 
+import avalanche_realistic
 from avalanche_realistic.benchmarks import Benchmark
 from avalanche_realistic.evaluation import ComputeBudgetPlugin, MemoryBudgetPlugin, WandBLogger
 from avalanche_realistic.evaluation.compute import peak_memory_bytes
 from avalanche_realistic.evaluation.metrics import ContinualMetrics
 from avalanche_realistic.evaluation.reads import ReadWatcher
-from avalanche_realistic.experiments import assemble, processes
+from avalanche_realistic.experiments import assemble, identity, processes
 from avalanche_realistic.experiments.figure import draw
-from avalanche_realistic.experiments.folder import claim, folder_of, read_json, write_json
+from avalanche_realistic.experiments.folder import as_begun, claim, read_json, write_json
 from avalanche_realistic.experiments.progress import Bars
-from avalanche_realistic.experiments.resume import PREVIOUS, Checkpoints
-from avalanche_realistic.experiments.settings import Settings
+from avalanche_realistic.experiments.resume import PREVIOUS, STATE, Checkpoints
+from avalanche_realistic.experiments.settings import Plain, Settings
+from avalanche_realistic.files import replacing
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import weights_name
 
-_PACKAGES = ("avalanche-realistic", "avalanche-lib", "torch", "timm", "open_clip_torch", "peft")
+_PACKAGES = ("avalanche-lib", "torch", "timm", "open_clip_torch", "peft")
 
 
-def run(settings: Settings, console: Console | None = None) -> dict[str, Any]:
+def run(
+    settings: Settings,
+    console: Console | None = None,
+    on_progress: Callable[[float], object] = float,
+    continues: Path | None = None,
+) -> Plain:
     """Train and evaluate, going on from the last checkpoint if the folder holds one.
 
     Returns the content of ``result.json``.
+
+    :param on_progress: Is told, after each task, what share of the tasks is done.
+    :param continues: The folder of this same run with a smaller ``stop_after``, to go on from.
     """
-    started, folder = time.perf_counter(), folder_of(settings)
+    started, settings = time.perf_counter(), as_begun(settings)
+    folder = Path(str(settings.out))
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
     method = assemble.make_method(settings)
+    device = assemble.choose_device(settings.device)
     benchmark = assemble.make_tasks(settings)
     metrics = ContinualMetrics(_reference(settings, benchmark))
-    with processes.joined(assemble.choose_device(settings.device)):
+    backbone = assemble.make_backbone(settings)
+    weights = identity.weights_digest(settings, backbone)
+    now = method.identity(settings, benchmark.content_digest, weights)
+    with processes.joined(device):
         is_main = parallel.is_main()
         console = console if console and is_main else Console(quiet=True)
-        with claim(settings, benchmark.digest()) if is_main else nullcontext():
+        with claim(settings, now, benchmark.digest) if is_main else nullcontext(now) as begun:
             # The sum also makes every process wait until the first has the folder.
             if processes.total((folder / "result.json").exists()):
                 result = read_json(folder / "result.json")
             else:
+                if continues and (continues / STATE).exists() and not (folder / STATE).exists():
+                    with replacing(folder / STATE) as scratch:
+                        shutil.copyfile(continues / STATE, scratch)
                 with _loggers(settings, folder) as loggers:
-                    learner = _Run(settings, method, benchmark, metrics, loggers)
-                    result = learner.complete(console, started)
+                    learner = _Run(settings, method, benchmark, backbone, metrics, loggers)
+                    result = learner.complete(console, started, on_progress) | provenance(begun)
                 if is_main:
                     write_json(folder / "result.json", result)
                     (folder / PREVIOUS).unlink(missing_ok=True)
@@ -55,6 +77,17 @@ def run(settings: Settings, console: Console | None = None) -> dict[str, Any]:
             if is_main:
                 draw([result], folder / "result.png")
     return result
+
+
+def provenance(begun: Plain) -> Plain:
+    """Return the entries of ``result.json`` that say which run this is, and what software made it.
+
+    :param begun: The run's identity.
+    """
+    versions = {"python": platform.python_version(), "avalanche-realistic": begun["version"]}
+    if avalanche_realistic.__version__ != begun["version"]:
+        versions["finished by"] = avalanche_realistic.__version__
+    return {"identity": begun, "versions": versions | {p: version(p) for p in _PACKAGES}}
 
 
 def _reference(settings: Settings, benchmark: Benchmark) -> list[float] | None:
@@ -74,7 +107,13 @@ def _loggers(settings: Settings, folder: Path) -> Iterator[list[WandBLogger]]:
         yield []
         return
     same_run = {"id": read_json(folder / "run.json")["id"], "resume": "allow", "name": folder.name}
-    logger = WandBLogger(settings.wandb, config=asdict(settings), dir=folder, **same_run)
+    logger = WandBLogger(
+        settings.wandb,
+        config=settings.as_plain(),
+        dir=folder,
+        group=settings.wandb_group,
+        **same_run,
+    )
     failed = True
     try:
         yield [logger]
@@ -89,6 +128,7 @@ class _Run:
         settings: Settings,
         method: assemble.Method,
         benchmark: Benchmark,
+        backbone: nn.Module,
         metrics: ContinualMetrics,
         loggers: list[WandBLogger],
     ) -> None:
@@ -96,21 +136,26 @@ class _Run:
         self.metrics = metrics
         self.memory = MemoryBudgetPlugin(settings.memory_budget)
         self.compute = ComputeBudgetPlugin(settings.compute_budget)
-        self.checkpoints = Checkpoints(folder_of(settings), benchmark, settings.checkpoint_every)
+        self.checkpoints = Checkpoints(
+            Path(str(settings.out)), benchmark, settings.checkpoint_every
+        )
         observers = [self.memory, self.compute, *[ReadWatcher(benchmark, True)] * settings.online]
         self.strategy = assemble.make_strategy(
-            settings, method, benchmark, observers, metrics, loggers
+            settings, method, benchmark, observers, metrics, loggers, backbone
         )
         self.strategy.plugins.insert(0, self.checkpoints)
         self.checkpoints.enabled = not method.companions  # whose state no checkpoint would hold
 
-        blank: dict[str, Any] = {"memory": [], "seconds": 0.0, "training_flops": 0, "peak": 0}
-        self.record: dict[str, Any] = self.checkpoints.load(self.strategy) or blank
+        blank: Plain = {"memory": [], "seconds": 0.0, "training_flops": 0, "peak": 0}
+        self.record: Plain = self.checkpoints.load(self.strategy) or blank
         if self.record is not blank:
             metrics.load_state_dict(self.record["metrics"])
 
-    def complete(self, console: Console, started: float) -> dict[str, Any]:
+    def complete(
+        self, console: Console, started: float, on_progress: Callable[[float], object]
+    ) -> Plain:
         count, done = len(self.benchmark.train_stream), len(self.record["memory"])
+        count = min(count, self.settings.stop_after or count)
         started -= self.record["seconds"]
         bars = Bars(self.settings.name, count, done, console)
         with bars.progress:
@@ -121,13 +166,18 @@ class _Run:
                     self.compute.close()
                 self._record(time.perf_counter() - started + self.checkpoints.resumed_seconds)
                 bars.advance(f"{message} memory {self.memory.history[-1].total_mb:,.2f} MB")
+                on_progress((task + 1) / count)
         return self._result(time.perf_counter() - started + self.checkpoints.resumed_seconds)
 
     def _learn(self, task: int, count: int, bars: Bars) -> str:
         settings, benchmark, strategy = self.settings, self.benchmark, self.strategy
         assemble.seed_stage(settings.seed, task + 1)
         with bars.phase("train", benchmark.task_images["train"][task : task + 1], settings.epochs):
-            strategy.train(benchmark.train_stream[task], num_workers=settings.workers)
+            strategy.train(
+                benchmark.train_stream[task],
+                num_workers=settings.workers,
+                drop_last=settings.drop_last,
+            )
         message, split = f"{settings.name} task {task + 1}/{count}:", settings.evaluate_on
         if settings.evaluate == "final" and task < count - 1:
             return message
@@ -150,7 +200,7 @@ class _Run:
         self.checkpoints.enabled &= not report.by_kind["other"]  # it would lack undeclared state
         self.checkpoints.save(self.strategy, self.record)
 
-    def _result(self, seconds: float) -> dict[str, Any]:
+    def _result(self, seconds: float) -> Plain:
         settings, benchmark, record = self.settings, self.benchmark, self.record
         matrix, backbone = self.metrics.matrices[settings.evaluate_on], self.strategy.model.backbone
         return {
@@ -167,8 +217,8 @@ class _Run:
             },
             "train_passes": benchmark.train_passes,
             "seconds": seconds,
-            "leaks": self.method.plugin.leaks,
-            "settings": asdict(replace(settings, options=self.method.options)),
+            "leaks": self.method.leaks,
+            "settings": replace(settings, options=self.method.options).as_plain(),
             "sized": self.method.sized,
             "class_order": benchmark.classes_order,
             "task_classes": benchmark.task_classes,
@@ -178,5 +228,4 @@ class _Run:
             "weights": weights_name(backbone) if settings.pretrained else None,
             "device": str(self.strategy.device),
             "processes": parallel.processes(),
-            "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         }

@@ -1,0 +1,56 @@
+"""Folders of version 0.2.0, which recorded neither its options' defaults nor its own number."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from avalanche_realistic.experiments import recipes
+from avalanche_realistic.experiments.identity import changed_settings, deciding, short_hash
+from avalanche_realistic.experiments.settings import Plain, Settings
+from avalanche_realistic.experiments.yaml_files import read_yaml
+
+VERSION = "0.2.0"
+_RECORDED = (
+    "method label data setting experiences backbone pretrained image_size epochs batch_size "
+    "per_class online memory_budget compute_budget precision seed benchmark options optimizer "
+    "schedule evaluate evaluate_on"
+).split()
+
+
+@cache
+def _defaults() -> Plain:
+    return read_yaml(Path(__file__).with_name(f"defaults-{VERSION}.yaml"))
+
+
+def _method(name: str) -> recipes.Method:
+    entry = _defaults()["methods"].get(name, {})
+    return recipes.Method(name, "", entry.get("defaults", {}), entry.get("online", {}))
+
+
+def resolve(settings: Settings) -> Settings:
+    """Return the settings that the same command gave in that version."""
+    if (request := recipes.request_of(settings)) is None:
+        return settings
+    recipe = request.pop("recipe")
+    written = _defaults()["recipes"].get(recipe) if isinstance(recipe, str) else recipe
+    return settings if written is None else recipes.combine(written, request, _method)
+
+
+def with_options(settings: Settings) -> Settings:
+    """Fill in the options that were not set, with that version's defaults."""
+    defaults = _defaults()["methods"].get(settings.method, {}).get("options", {})
+    return replace(settings, options=recipes.merge(defaults, settings.options))
+
+
+def changes(recorded: Plain, settings: Settings) -> list[str]:
+    """Describe how settings from :func:`resolve` differ from those in a ``run.json``."""
+    before = with_options(Settings(**{key: recorded[key] for key in _RECORDED}))
+    return changed_settings(deciding(before), deciding(with_options(settings)))
+
+
+def folder_hash(settings: Settings) -> str | None:
+    """Return how that version's folder for the same command ended, if it knew the command."""
+    if settings.addons or settings.stop_after or settings.as_published:
+        return None
+    values = resolve(settings).as_plain()
+    return short_hash({key: values[key] for key in _RECORDED})
