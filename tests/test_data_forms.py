@@ -121,6 +121,7 @@ FORMS = {
     "two paths": lambda: {"train": folders() / "train", "test": "d/test"},
     "csv": table,
     "csv with numbers": lambda: table("split,file_name,class_id", "{2},{0},{3}.0"),
+    "csv with exponents": lambda: table(row="{0},{3}.00E+00,{2}"),
     "tsv": lambda: table("Label\tPath\tSplit", "{1}\t{0}\t{2}", "list.tsv"),
     "excel": lambda: table(
         "sep=;\r\nMy photos;;;\r\n;;;\r\n;Image path;Class;Set",
@@ -161,6 +162,7 @@ def test_a_hub_id_is_fetched_only_when_asked(monkeypatch):
 
 UNSPLIT = {
     "csv": lambda: write("a.csv", [f"{file},{file.split('/')[0]}" for file in FILES]),
+    "label first": lambda: write("a.csv", [f"{file.split('/')[0]};{file}" for file in FILES]),
     "windows paths": lambda: write(
         "a.txt", [f"{f} {i // 10}".replace("/", "\\") for i, f in enumerate(FILES)]
     ),
@@ -257,6 +259,7 @@ def test_a_copy_in_both_splits_is_named():
         (",ant,train", "Line 2 .*no path"),
         ("ant/0.png,,train", "Line 2 .*0.png.*no label"),
         ("ant/0.png,-1,train", "no label"),
+        ("ant/0.png,#REF!,train", "no label"),
         ("ant/0.png", "no label"),
         ("ant/0.png,bee,train", "had 'bee' before"),
         ("ant/0.png,ant,dev", "the split 'dev'"),
@@ -276,6 +279,14 @@ def test_a_list_that_cannot_be_understood_says_why():
         load_source(table(encoding="cp1252"))
     with pytest.raises(ValueError, match="both 'Ant' and 'ant'"):
         load_source(write("a.csv", ["ant/0.png,ant", "ant/1.png,Ant"]))
+
+
+def test_folders_that_would_mislead_are_refused():
+    with pytest.raises(ValueError, match="'café'.*only the image.*0.png"):
+        load_source(save("flat", range(11)))
+    Path(save("d", range(10)), "labels.csv").touch()
+    with pytest.raises(ValueError, match="give d.labels.csv as the source"):
+        load_source("d")
 
 
 def test_datasets_that_would_mislead_are_refused():

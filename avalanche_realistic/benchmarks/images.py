@@ -18,9 +18,10 @@ class ArrayImages:
     """Images held in one uint8 array of N x height x width, with or without 1 or 3 channels."""
 
     def __init__(self, pixels: np.ndarray) -> None:
-        if pixels.dtype != np.uint8:
-            raise ValueError(f"ArrayImages needs uint8 pixels from 0 to 255, not {pixels.dtype}.")
-        self.pixels = pixels[..., None] if pixels.ndim == 3 else pixels
+        as_bytes = pixels.astype(np.uint8, copy=False)
+        if as_bytes is not pixels and (as_bytes != pixels).any():
+            raise ValueError("ArrayImages needs whole numbers from 0 to 255, best given as uint8.")
+        self.pixels = as_bytes[..., None] if pixels.ndim == 3 else as_bytes
 
     def shape(self, index: int) -> Shape:
         """Return an image's height, width and channels."""

@@ -124,4 +124,7 @@ def core50(name: str, folder: Path, rule: SplitRule) -> Source:
         for record in folders.class_records(folder / f"s{session}", split, f"s{session}")
     ]
     present = {record.label for record in records}
-    return to_source(name, records, rule, [label for label in objects if label in present])
+    classes = [label for label in objects if label in present]
+    return to_source(
+        name, records, rule, classes, domains=list(dict.fromkeys(r.domain for r in records))
+    )

@@ -88,7 +88,7 @@ def _read(path: Path, split: str, domain: str) -> list[Record]:
         }
         image = _locate(values["image"], path, where)
         where = f"{where} ({values['image']})"
-        label = re.sub(r"^(\d+)[.,]0+$", r"\1", cell_text(values["label"], "label", where))
+        label = cell_text(_plain_number(values["label"]), "label", where)
         if labels.setdefault(image, label) != label:
             raise ValueError(f"{where} has the label {label!r}, but had {labels[image]!r} before.")
         own_split = split_named(values["split"], where) if "split" in values else split
@@ -97,6 +97,12 @@ def _read(path: Path, split: str, domain: str) -> list[Record]:
     _refuse_two_spellings(path, {(record.domain, record.label) for record in records})
     _refuse_two_spellings(path, {("", record.domain) for record in records})
     return records
+
+
+def _plain_number(cell: str) -> str | float:
+    """Undo a spreadsheet's formatting of a whole number, such as ``3,00`` or ``3E+00``."""
+    is_formatted = re.fullmatch(r"-?\d+([.,]0+|([.,]\d+)?[eE]\+\d\d)", cell)
+    return float(cell.replace(",", ".")) if is_formatted else cell
 
 
 def _refuse_two_spellings(path: Path, names: set[tuple[str, str]]) -> None:
@@ -129,8 +135,9 @@ def _table(path: Path) -> tuple[Rows, dict[str, int], int]:
     ]
     for rows in (*tables[:-1], spaced):
         first = [cell for cell in rows[0][1] if cell] if rows else []
-        if len(first) == 2 and _IMAGE_PATH.fullmatch(first[0]):
-            return rows, {"image": 0, "label": 1}, 2
+        for place in (0, 1) if len(first) == 2 else ():
+            if _IMAGE_PATH.fullmatch(first[place]):
+                return rows, {"image": place, "label": 1 - place}, 2
     raise ValueError(
         f"{path} needs a header that names the columns path and label, and optionally split and "
         "domain, or else just an image's path and its label on each line. It begins with "

@@ -86,7 +86,13 @@ def _from_folder(folder: Path, rule: SplitRule, domain_folders: bool | None) -> 
             return _from_splits(name, splits, rule, folder)
         if lists.domain_lists(folder):
             return lists.read_domain_lists(name, folder, rule)
-    return read_folder(folder, rule, domain_folders)
+    source = read_folder(folder, rule, domain_folders)
+    if len(source.class_names) == 1 and (tables := sorted(folder.glob("*.[ct]sv"))):
+        raise ValueError(
+            f"{folder} has one folder of images, and a list. To take the labels from the list, "
+            f"give {tables[0]} as the source."
+        )
+    return source
 
 
 def _from_file(path: Path, rule: SplitRule) -> Source:

@@ -1,5 +1,6 @@
 """From labelled image files to a source. Every reader of files or rows ends here."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -37,6 +38,7 @@ COLUMNS = {
     "split": ("split", "set", "subset", "partition", "dataset"),
     "domain": ("domain", "domainname"),
 }
+_MISSING = re.compile(r"|-1|nan|NaN|NA|n/a|N/A|NULL|#(N/A|[A-Z/0]+[!?])")  # Excel's errors too
 
 
 class Record(NamedTuple):
@@ -69,7 +71,7 @@ def cell_text(value: object, role: str, where: object) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     text = unicodedata.normalize("NFC", " ".join(str(value).split()))
-    if value is None or text in ("", "-1", "nan", "NaN", "NA", "N/A", "#N/A", "NULL"):
+    if value is None or _MISSING.fullmatch(text):
         raise ValueError(f"{where} has no {role}: it holds {value!r}. Fill it in, or remove it.")
     return text
 
@@ -80,14 +82,16 @@ def to_source(
     rule: SplitRule,
     classes: Sequence[str] | None = None,
     skipped: int = 0,
+    domains: Sequence[str] | None = None,
 ) -> Source:
     """Make a source. Validation images stand in for missing test images; else ``rule`` splits.
 
     :param classes: The labels in the order of their ids. By default they are sorted.
+    :param domains: The domains in their order of arrival. By default they are sorted too.
     """
     if not records:
         raise ValueError(f"{name} holds no images.")
-    domains = [domain for domain in dict.fromkeys(r.domain for r in records) if domain]
+    order = list(domains or in_natural_order(r.domain for r in records if r.domain))
     labels, ids = _class_ids(records, classes or in_natural_order(r.label for r in records))
     parts = np.array([r.split for r in records])
     if not (parts == "train").any():
@@ -100,6 +104,12 @@ def to_source(
         names = [r.image.name if isinstance(r.image, Path) else None for r in records]
         names = [name and unicodedata.normalize("NFC", name) for name in names]
         parts[rule.test_images(cells, names, (r.image.read_bytes() for r in records))] = "test"
+        tested = {ids[r.label] for r, part in zip(records, parts, strict=True) if part == "test"}
+        if rule.test_share and (lone := [r for r in records if ids[r.label] not in tested]):
+            raise ValueError(
+                f"The class {lone[0].label!r} of {name} has only the image {lone[0].image}, so "
+                "none can be held out for testing. Add images, or remove the class."
+            )
     elif not (parts == "test").any():
         parts[parts == "valid"] = "test"
 
@@ -108,11 +118,11 @@ def to_source(
         return Split(
             FileImages([r.image for r in own]),
             np.array([ids[r.label] for r in own], dtype=np.int64),
-            np.array([domains.index(r.domain) for r in own], dtype=np.int64) if domains else None,
+            np.array([order.index(r.domain) for r in own], dtype=np.int64) if order else None,
         )
 
     train, test, valid = split("train"), split("test"), split("valid") or None
-    source = Source(name, train, test, readable_names(name, labels), skipped, valid, domains)
+    source = Source(name, train, test, readable_names(name, labels), skipped, valid, order)
     if is_split and not rule.allow_duplicates:
         refuse_overlap(source)
     return source

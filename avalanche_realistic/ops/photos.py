@@ -63,10 +63,11 @@ def random_crops(
     ):
         photo = photo.to(like.device, non_blocking=like.is_cuda)
         box = photo[None, :, top : top + height, left : left + width]
-        box = box.flip(-1) if mirror else box
+        box = box.flip(-1) if mirror else box.contiguous()
         if box.is_floating_point():
             box = box.float() * 255
         elif not box.is_cpu:  # only a CPU resizes bytes, which is its fastest way
             box = box.float()
-        crop.copy_(F.interpolate(box, size, mode=mode, antialias=True)[0])
-    return crops.div_(255).clamp_(0, 1)
+        resized = F.interpolate(box, size, mode=mode, antialias=True)[0]
+        crop.copy_(resized.clamp(0, 255) if resized.is_floating_point() else resized)
+    return crops.div_(255)
