@@ -65,7 +65,7 @@ def test_published_figures_need_the_published_protocol(add):
         return recipes.resolve(recipe, **given).published["matches"]
 
     assert matches("ranpac_cifar100", seed=3, device="cpu")
-    assert not matches("ranpac_cifar100", per_class="5,5") and not matches("ranpac_imagenet_r")
+    assert not matches("ranpac_cifar100", per_class="5,5") and not matches("rapf_imagenet_r")
     assert matches("gpm_cifar100", options={"batch_statistics": True}) and not matches(
         "gpm_cifar100"
     )

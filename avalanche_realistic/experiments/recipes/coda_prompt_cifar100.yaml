@@ -1,6 +1,9 @@
 method: coda_prompt
 data: [cifar100]
 experiences: 10
+drop_last: true
+options:
+  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.8625
   source: Smith et al., CVPR 2023, arXiv:2211.13218

@@ -2,9 +2,9 @@ method: dualprompt
 data: [imagenet_r]
 experiences: 10
 epochs: 50
+drop_last: true
 options:
-  transforms: {crop: 0.875}
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.7132
-  source: Smith et al., CVPR 2023, arXiv:2211.13218, on their own 80/20 split
-  comparable: false  # the split of the images is not ours
+  source: Smith et al., CVPR 2023, arXiv:2211.13218

@@ -2,6 +2,8 @@ method: ewc
 data: [cifar100]
 experiences: 10
 benchmark: {class_order: 1993}
+options:
+  transforms: {mean: [0.5071, 0.4866, 0.4409], std: [0.2675, 0.2565, 0.2761]}
 published:
   last_accuracy: 0.1095
   source: Li et al., LibContinual, Table II

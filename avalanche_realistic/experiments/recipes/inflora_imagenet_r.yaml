@@ -4,10 +4,10 @@ experiences: 10
 benchmark: {class_order: natural}
 epochs: 50
 options:
-  transforms: {crop: 0.875}
   horizon: 10
   threshold: 0.98
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.7565
-  source: Liang and Li, CVPR 2024, arXiv:2404.00228, on their own 80/20 split
-  comparable: false  # the split of the images is not ours
+  source: Liang and Li, CVPR 2024, arXiv:2404.00228
+  comparable: false  # The authors split the images in another way.

@@ -1,7 +1,9 @@
 method: l2p
 data: [cifar100]
 experiences: 10
+options:
+  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
 published:
-  last_accuracy: 0.8383
-  source: Wang et al., CVPR 2022, arXiv:2112.08654, with batch voting
+  last_accuracy: 0.8285
+  source: Li et al., LibContinual, Table II, with --options.batch_voting true
   needs: {options: {batch_voting: true}}

@@ -1,9 +1,27 @@
 method: rapf
 data: [imagenet_r]
 experiences: 10
+benchmark:
+  # The class order of the published experiment.
+  class_order: [29, 75, 18, 9, 62, 46, 133, 54, 89, 24, 135, 158, 119, 198, 49, 96, 32, 21, 79, 3,
+    65, 131, 191, 30, 140, 113, 84, 95, 188, 167, 127, 164, 185, 170, 168, 136, 98, 12, 121, 186,
+    193, 172, 51, 19, 104, 108, 161, 178, 73, 152, 7, 61, 39, 67, 14, 91, 111, 41, 56, 194, 23, 145,
+    184, 165, 189, 122, 128, 48, 66, 47, 148, 92, 199, 109, 160, 110, 132, 102, 154, 107, 33, 70,
+    80, 173, 187, 97, 43, 81, 153, 147, 112, 17, 52, 195, 144, 50, 146, 40, 141, 143, 106, 10, 22,
+    115, 162, 44, 1, 34, 134, 26, 183, 4, 87, 139, 45, 94, 27, 83, 130, 103, 126, 138, 35, 123, 190,
+    105, 71, 88, 76, 156, 180, 176, 25, 37, 137, 6, 15, 175, 192, 63, 11, 31, 8, 196, 36, 159, 85,
+    28, 77, 93, 174, 78, 171, 150, 42, 99, 0, 2, 149, 86, 72, 163, 166, 117, 116, 74, 125, 55, 90,
+    120, 114, 20, 182, 68, 69, 181, 157, 38, 59, 179, 16, 177, 64, 57, 5, 58, 129, 13, 118, 124,
+    100, 169, 142, 155, 101, 53, 82, 60, 151, 197]
 batch_size: 64
-options: {beta: 1, classes_per_step: 5, pair_distance: 0.65, fusion_bias: 0.7, shrinkage: true}
+options:
+  beta: 1
+  classes_per_step: 5
+  pair_distance: 0.65
+  fusion_bias: 0.7
+  shrinkage: true
+  transforms: {mean: [0.48145466, 0.4578275, 0.40821073], std: [0.26862954, 0.26130258, 0.27577711]}
 published:
   last_accuracy: 0.8028
-  source: Huang et al., ECCV 2024, arXiv:2407.14143, on their own 80/20 split
-  comparable: false  # the split of the images is not ours
+  source: Huang et al., ECCV 2024, arXiv:2407.14143
+  comparable: false  # The authors split the images in another way.

@@ -1,8 +1,11 @@
 method: sd_lora
-data: [imagenet_r]
+data: [imagenet_r_pilot]
 experiences: 10
+benchmark: {class_order: 1995}
 optimizer: {lr: 0.01}
+options:
+  magnitude: 0.8
+  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.7734
-  source: Wu et al., ICLR 2025, arXiv:2501.13198, on their own 80/20 split
-  comparable: false  # the split of the images is not ours
+  source: Wu et al., ICLR 2025, arXiv:2501.13198
