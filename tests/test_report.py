@@ -39,7 +39,7 @@ def test_only_seeds_are_averaged(add):
         add({"seed": seed, "device": f"cuda:{seed}"}, last_accuracy=accuracy)
     add({"seed": 0}, last_accuracy=0.0)
     add({"epochs": 2}, last_accuracy=0.2, leaks=["batch_voting"])
-    add({"per_class": [3, 1]})
+    add({"per_class": [3, 1]}, {"data": "fewer images"})
     add(run={"data": "other images"})
     studies, problems, _ = collect(Path("runs"))
     assert [len(study.groups) for study in studies] == [2, 1, 1] and "repeats" in problems[0]

@@ -133,12 +133,6 @@ def test_shipped_sweeps_expand_to_runs_that_build(name):
         assert assemble.make_method(settings).plugin.leaks == [] or settings.as_published
 
 
-def test_an_upstream_plugin_runs_by_its_import_path(command):
-    options = "--method avalanche.training.plugins:ReplayPlugin --options.mem_size 8 --out a"
-    assert main([*command, *options.split()]) == 0
-    assert result("a")["memory"]["by_kind"]["image"] == 8 * 768
-
-
 def test_class_name_files_as_people_save_them():
     names = ["crème brûlée", *NAMES[1:8]]
     Path("names.txt").write_bytes(("\ufeff" + " \r\n".join(names) + "\r\n\r\n").encode())

@@ -7,7 +7,8 @@ from avalanche_realistic.experiments import recipes
 
 # Spelled out, because the modules that define these take seconds to import.
 _SOURCES = (
-    "cifar10 cifar100 mnist fashion_mnist svhn notmnist tiny_imagenet imagenet_r cub200 digits"
+    "cifar10 cifar100 mnist fashion_mnist svhn notmnist tiny_imagenet imagenet_r cub200 digits "
+    "imagenet_r_pilot imagenet_a objectnet omnibenchmark vtab cub cars pacs domainnet core50"
 )
 _NETS = "mlp alexnet5 cifar_resnet32 cifar_resnet32_signed cifar_resnet18 cifar_resnet18_slim"
 

@@ -103,7 +103,8 @@ def _start(options: dict[str, Any]) -> "wandb.Run":
         ) from None
     except wandb.errors.CommError as error:
         warnings.warn(f"W&B is out of reach ({error}). Logging offline.", stacklevel=3)
-        return wandb.init(**options | {"mode": "offline"})
+        options["mode"] = "offline"
+        return wandb.init(**options)
 
 
 @contextmanager

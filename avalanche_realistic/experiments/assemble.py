@@ -6,6 +6,7 @@ import os
 import random
 import warnings
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -16,14 +17,15 @@ from avalanche.evaluation import PluginMetric
 from avalanche.logging import BaseLogger
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.templates import BaseTemplate, SupervisedTemplate
 from docstring_parser import parse as parse_docstring
 from platformdirs import user_cache_dir
 from torch import nn
 
 from avalanche_realistic import plugins
 from avalanche_realistic.benchmarks import Benchmark, make_benchmark
-from avalanche_realistic.evaluation import Finding, audit
-from avalanche_realistic.experiments import identity, user_code
+from avalanche_realistic.evaluation import Finding, audit, measure_memory
+from avalanche_realistic.experiments import baselines, identity, user_code
 from avalanche_realistic.experiments.recipes import method_named
 from avalanche_realistic.experiments.settings import Plain, Settings
 from avalanche_realistic.experiments.signatures import argument_names, parse_arguments
@@ -47,12 +49,14 @@ class Method:
     :param companions: A user's plain Avalanche plugin, which runs beside plain fine-tuning.
     :param options: All arguments, as plain values.
     :param sized: The option that the memory budget has set, with its value.
+    :param baseline: A strategy, or one of Avalanche's plugins, that runs in place of ``plugin``.
     """
 
     plugin: plugins.MethodPlugin
     companions: list[BasePlugin]
     options: Plain
     sized: dict[str, float] = field(default_factory=dict)
+    baseline: type | None = None
 
     @property
     def leaks(self) -> list[str]:
@@ -90,8 +94,8 @@ def plugin_class(method: str) -> Any:
     if ":" not in (path := method_named(method).plugin):
         return getattr(plugins, path)
     kind = user_code.import_class(path)
-    if not issubclass(kind, BasePlugin):
-        raise ValueError(f"{path} is not an Avalanche plugin class.")
+    if not issubclass(kind, BasePlugin | BaseTemplate):
+        raise ValueError(f"{path} is neither an Avalanche plugin nor a strategy.")
     return kind
 
 
@@ -104,6 +108,9 @@ def make_method(settings: Settings) -> Method:
     execution = plugins.Execution(
         settings.precision, settings.compile, settings.gradient_checkpointing
     )
+    if baselines.is_baseline(kind):
+        options = baselines.options(kind, settings)
+        return Method(plugins.FinetunePlugin(), [], options, baseline=kind)
     if not issubclass(kind, plugins.MethodPlugin):
         companion = kind(**parse_arguments(kind, values, what))
         return Method(plugins.FinetunePlugin(execution=execution), [companion], values)
@@ -130,9 +137,13 @@ def make_method(settings: Settings) -> Method:
 def describe_options(method: str) -> Iterator[tuple[str, str, str]]:
     """The name, default and meaning of each of a method's options, from its plugin's signature."""
     kind = plugin_class(method)
-    documented = (parse_docstring(cls.__doc__ or "").params for cls in reversed(kind.__mro__))
+    docs = [doc for cls in reversed(kind.__mro__) for doc in (cls.__doc__, cls.__init__.__doc__)]
+    documented = (parse_docstring(doc or "").params for doc in docs)
     meanings = {p.arg_name: p.description or "" for params in documented for p in params}
-    defaults = parse_arguments(kind, method_named(method).defaults.get("options", {}), "option")
+    if baselines.is_baseline(kind):
+        defaults = baselines.defaults(kind, Settings())
+    else:
+        defaults = parse_arguments(kind, method_named(method).defaults.get("options", {}), "option")
     if "transforms" in defaults and issubclass(kind, plugins.MethodPlugin):
         defaults["transforms"] = asdict(defaults["transforms"] or kind.paper_transforms)
     for name in (*_SET_BY_RUN, *_PYTHON_ONLY[1:]):
@@ -166,7 +177,7 @@ def make_tasks(settings: Settings) -> Benchmark:
             f"A task has {smallest} images, so dropping its last batch of {settings.batch_size} "
             "would leave nothing to train on. Pass --no-drop-last, or a smaller --batch-size."
         )
-    if settings.workers:  # so that the workers' reads are counted
+    if settings.workers != 0:  # so that the workers' reads are counted
         for task in benchmark.task_images["train"]:
             task.reads.share_memory_()
     return benchmark
@@ -207,6 +218,60 @@ def make_backbone(settings: Settings) -> nn.Module:
     return create_backbone(settings.backbone, settings.image_size, settings.pretrained)
 
 
+def _loop(settings: Settings) -> Plain:
+    return {
+        "train_mb_size": settings.batch_size,
+        "train_epochs": settings.epochs,
+        "eval_mb_size": settings.eval_batch_size,
+        "device": choose_device(settings.device),
+    }
+
+
+def _make_baseline(
+    settings: Settings,
+    method: Method,
+    backbone: nn.Module,
+    benchmark: Benchmark,
+    observers: Sequence[BasePlugin] = (),
+    evaluator: EvaluationPlugin | None = None,
+) -> SupervisedTemplate:
+    kind = method.baseline or Naive
+    model = baselines.make_model(kind, backbone, benchmark.n_classes)
+    shared = _loop(settings) | {
+        "optimizer": _optimizer(settings, model),
+        "plugins": [_schedule(settings), *observers],
+        "evaluator": evaluator,
+    }
+    return baselines.build(kind, model, benchmark, method.options | method.sized, shared)
+
+
+def _size_baseline(settings: Settings, method: Method, backbone: nn.Module) -> dict[str, float]:
+    """Size a baseline's buffer from its measured memory on three images of each class."""
+    if (option := baselines.size_option(method.baseline or Naive)) is None:
+        return {}
+    whole = {k: v for k, v in settings.benchmark.items() if k not in baselines.SUBSAMPLING}
+    brief = replace(settings, per_class=(3, 1), benchmark=whole, evaluate_on="test", epochs=1)
+    few = make_tasks(replace(brief, drop_last=False))
+
+    def measured(size: int) -> int:
+        sized = replace(method, sized={option: size})
+        strategy = _make_baseline(brief, sized, deepcopy(backbone), few)
+        strategy.train(few.train_stream)
+        return measure_memory(strategy).total_bytes
+
+    classes, budget = few.n_classes, settings.memory_budget or 0
+    with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
+        least, more = measured(classes), measured(2 * classes)
+    if least > budget * 1e6:
+        raise OverBudget(
+            f"{settings.method} cannot fit {budget:g} MB: on this backbone and stream it needs at "
+            f"least {least / 1e6:.6g} MB."
+        )
+    # Balanced buffers round each class's share up, so one image of each is kept in reserve.
+    room = int((budget * 1e6 - least) * classes / max(more - least, 1))
+    return {option: max(classes, room)}
+
+
 def make_strategy(
     settings: Settings,
     method: Method,
@@ -215,12 +280,20 @@ def make_strategy(
     metrics: PluginMetric | Sequence[PluginMetric] = (),
     loggers: Sequence[BaseLogger] = (),
     backbone: nn.Module | None = None,
-) -> Naive:
+) -> SupervisedTemplate:
     """Build a strategy with the method attached and, given a benchmark, sized to the budget.
 
     :param backbone: What :func:`make_backbone` has just returned, if it was needed earlier.
     """
     backbone = make_backbone(settings) if backbone is None else backbone
+    with warnings.catch_warnings(action="ignore"):  # about having no logger
+        evaluator = EvaluationPlugin(metrics, loggers=list(loggers), collect_all=False)
+    if (method.companions or method.baseline) and parallel.processes() > 1:
+        raise ValueError(f"{settings.method} runs in one process, but several were started.")
+    if method.baseline and benchmark:
+        if settings.memory_budget is not None:
+            method.sized = _size_baseline(settings, method, backbone)
+        return _make_baseline(settings, method, backbone, benchmark, observers, evaluator)
     plugin = method.plugin
     if benchmark and settings.memory_budget is not None:
         try:
@@ -228,20 +301,13 @@ def make_strategy(
         except ValueError as error:
             raise OverBudget(error) from error
         method.sized = {} if size is None else {str(plugin.size_option): size}
-    with warnings.catch_warnings(action="ignore"):  # about having no logger
-        evaluator = EvaluationPlugin(metrics, loggers=list(loggers), collect_all=False)
     strategy = Naive(
         model=backbone,
         optimizer=_optimizer(settings, backbone),
-        train_mb_size=settings.batch_size,
-        train_epochs=settings.epochs,
-        eval_mb_size=settings.eval_batch_size,
-        device=choose_device(settings.device),
+        **_loop(settings),
         plugins=[plugin, *method.companions, _schedule(settings), *observers],
         evaluator=evaluator,
     )
-    if method.companions and parallel.processes() > 1:
-        raise ValueError(f"{settings.method} runs in one process, but several were started.")
     plugin.attach(strategy)
     return strategy
 

@@ -1,25 +1,22 @@
 """One run, from settings to ``result.json``."""
 
-import platform
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from torch import nn
 
-import avalanche_realistic
-from avalanche_realistic.benchmarks import Benchmark
+from avalanche_realistic.benchmarks import Benchmark, loader_workers
 from avalanche_realistic.evaluation import ComputeBudgetPlugin, MemoryBudgetPlugin, WandBLogger
 from avalanche_realistic.evaluation.compute import peak_memory_bytes
 from avalanche_realistic.evaluation.metrics import ContinualMetrics
 from avalanche_realistic.evaluation.reads import ReadWatcher
-from avalanche_realistic.experiments import assemble, identity, processes
+from avalanche_realistic.experiments import assemble, identity, processes, results
 from avalanche_realistic.experiments.figure import draw
 from avalanche_realistic.experiments.folder import as_begun, claim, read_json, write_json
 from avalanche_realistic.experiments.progress import Bars
@@ -28,8 +25,6 @@ from avalanche_realistic.experiments.settings import Plain, Settings
 from avalanche_realistic.files import replacing
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import weights_name
-
-_PACKAGES = ("avalanche-lib", "torch", "timm", "open_clip_torch", "peft")
 
 
 def run(
@@ -69,7 +64,9 @@ def run(
                         shutil.copyfile(continues / STATE, scratch)
                 with _loggers(settings, folder) as loggers:
                     learner = _Run(settings, method, benchmark, backbone, metrics, loggers)
-                    result = learner.complete(console, started, on_progress) | provenance(begun)
+                    result = learner.complete(console, started, on_progress) | results.provenance(
+                        begun
+                    )
                 if is_main:
                     write_json(folder / "result.json", result)
                     (folder / PREVIOUS).unlink(missing_ok=True)
@@ -77,17 +74,6 @@ def run(
             if is_main:
                 draw([result], folder / "result.png")
     return result
-
-
-def provenance(begun: Plain) -> Plain:
-    """Return the entries of ``result.json`` that say which run this is, and what software made it.
-
-    :param begun: The run's identity.
-    """
-    versions = {"python": platform.python_version(), "avalanche-realistic": begun["version"]}
-    if avalanche_realistic.__version__ != begun["version"]:
-        versions["finished by"] = avalanche_realistic.__version__
-    return {"identity": begun, "versions": versions | {p: version(p) for p in _PACKAGES}}
 
 
 def _reference(settings: Settings, benchmark: Benchmark) -> list[float] | None:
@@ -134,6 +120,7 @@ class _Run:
     ) -> None:
         self.settings, self.method, self.benchmark = settings, method, benchmark
         self.metrics = metrics
+        self.weights = weights_name(backbone) if settings.pretrained else None
         self.memory = MemoryBudgetPlugin(settings.memory_budget)
         self.compute = ComputeBudgetPlugin(settings.compute_budget)
         self.checkpoints = Checkpoints(
@@ -143,8 +130,11 @@ class _Run:
         self.strategy = assemble.make_strategy(
             settings, method, benchmark, observers, metrics, loggers, backbone
         )
+        usual = loader_workers(benchmark, self.strategy.device)
+        self.workers = usual if settings.workers is None else settings.workers
         self.strategy.plugins.insert(0, self.checkpoints)
-        self.checkpoints.enabled = not method.companions  # whose state no checkpoint would hold
+        # No checkpoint would hold the state of a plain plugin or of a baseline.
+        self.checkpoints.enabled = not (method.companions or method.baseline)
 
         blank: Plain = {"memory": [], "seconds": 0.0, "training_flops": 0, "peak": 0}
         self.record: Plain = self.checkpoints.load(self.strategy) or blank
@@ -175,16 +165,18 @@ class _Run:
         with bars.phase("train", benchmark.task_images["train"][task : task + 1], settings.epochs):
             strategy.train(
                 benchmark.train_stream[task],
-                num_workers=settings.workers,
+                num_workers=self.workers,
                 drop_last=settings.drop_last,
             )
         message, split = f"{settings.name} task {task + 1}/{count}:", settings.evaluate_on
         if settings.evaluate == "final" and task < count - 1:
             return message
-        upto = count if strategy.model.scores_unseen else task + 1
+        upto = count if getattr(strategy.model, "scores_unseen", False) else task + 1
         with bars.phase("test", benchmark.task_images[split][:upto]):
-            strategy.eval(benchmark.streams[split][:upto], num_workers=settings.workers)
-        return f"{message} accuracy {self.metrics.matrices[split].mean_accuracy(task):.2%},"
+            strategy.eval(benchmark.streams[split][:upto], num_workers=self.workers)
+        matrix = self.metrics.matrices.get(split)
+        accuracy = matrix and matrix.mean_accuracy(task)
+        return message if accuracy is None else f"{message} accuracy {accuracy:.2%},"
 
     def _record(self, seconds: float) -> None:
         old, report = self.record, self.memory.history[-1]
@@ -202,11 +194,8 @@ class _Run:
 
     def _result(self, seconds: float) -> Plain:
         settings, benchmark, record = self.settings, self.benchmark, self.record
-        matrix, backbone = self.metrics.matrices[settings.evaluate_on], self.strategy.model.backbone
         return {
-            **matrix.summary(self.metrics.reference),
-            "accuracy_matrix": matrix.rows(),
-            "accuracy_after_task": list(map(matrix.mean_accuracy, range(matrix.now + 1))),
+            **results.scores(self.metrics, settings.evaluate_on),
             "memory": record["memory"][-1],
             "memory_after_task": [report["by_kind"] for report in record["memory"]],
             "compute": {
@@ -220,12 +209,8 @@ class _Run:
             "leaks": self.method.leaks,
             "settings": replace(settings, options=self.method.options).as_plain(),
             "sized": self.method.sized,
-            "class_order": benchmark.classes_order,
-            "task_classes": benchmark.task_classes,
-            "class_names": benchmark.class_names,
-            "class_sources": benchmark.class_sources,
-            "data_digest": benchmark.data_digest,
-            "weights": weights_name(backbone) if settings.pretrained else None,
+            **results.of_benchmark(benchmark),
+            "weights": self.weights,
             "device": str(self.strategy.device),
             "processes": parallel.processes(),
         }

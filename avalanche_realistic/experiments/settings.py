@@ -17,7 +17,7 @@ class Settings:
     :param method: A name from `list`, or your own plugin as package.module:Class.
     :param addons: Add-ons to run beside the method, such as --with rehearsal alignment.
     :param label: What reports call this run. By default, the method's name.
-    :param data: Sources: names from `list`, .npz files, or folders with train/ and test/.
+    :param data: Sources: names from `list`, folders of images, .npz or Parquet files, or lists.
     :param setting: How classes are grouped into tasks.
     :param experiences: The number of tasks.
     :param stop_after: Learn only the first so many tasks.
@@ -46,7 +46,7 @@ class Settings:
     :param device: By default CUDA, else MPS, else the CPU.
     :param compile: Use torch.compile on the backbone.
     :param gradient_checkpointing: Save memory by computing each transformer block twice.
-    :param workers: Processes that load images.
+    :param workers: Processes that load images. By default, enough to keep a GPU busy.
     :param threads: The CPU threads of one run. By default all, divided among a sweep's jobs.
     :param root: Where named sources are kept.
     :param download: Fetch named sources that are missing.
@@ -62,7 +62,9 @@ class Settings:
     addons: Plain = field(default_factory=dict)
     label: str | None = None
     data: list[str] = field(default_factory=list)
-    setting: Literal["traditional", "cross_domain", "category_randomized"] = "traditional"
+    setting: Literal[
+        "traditional", "cross_domain", "category_randomized", "domain_incremental", "blurry"
+    ] = "traditional"
     experiences: int | None = None
     stop_after: int | None = None
     backbone: str = "vit_base_patch16_224.augreg_in21k"
@@ -90,7 +92,7 @@ class Settings:
     device: str | None = None
     compile: bool = False
     gradient_checkpointing: bool = False
-    workers: int = 0
+    workers: int | None = None
     threads: int | None = None
     root: str | None = None
     download: bool = False

@@ -12,7 +12,7 @@ from avalanche_realistic.experiments.folder import ERROR, TRIALS, read_json
 from avalanche_realistic.experiments.settings import Plain, name_of
 
 _SUBSETS = ("n_classes", "shots")
-_OF_THE_STUDY = ("experiences", "stop_after", "per_class", "benchmark", "online", "evaluate_on")
+_OF_THE_STUDY = ("benchmark", "online", "evaluate_on")
 
 
 def as_text(value: object) -> str:
@@ -129,10 +129,11 @@ def _title_parts(result: Plain) -> list[str]:
 
 
 def _traits(result: Plain) -> Plain:
-    """All of a run's identity but its seed, as dotted keys."""
+    """What tells a run from others of its study, apart from the seed, as dotted keys."""
     run = identity.of_result(result)
     finisher = result["versions"].get("finished by")
-    return {k: v for k, v in identity.flatten(run["settings"]).items() if k != "seed"} | {
+    shared = "seed", "experiences", "stop_after", "per_class"  # which the study's data settles
+    return {k: v for k, v in identity.flatten(run["settings"]).items() if k not in shared} | {
         "version": f"{run['version']} to {finisher}" if finisher else run["version"],
         "weights": run["weights"],
         "code": run["code"],
@@ -205,7 +206,8 @@ def collect(folder: Path) -> Collection:
     problems: list[str] = []
     for result, run in _read_runs(folder, problems):
         place, parts = Path(result["folder"]), _title_parts(result)
-        rules = as_text([run["data"], *map(run["settings"].get, _OF_THE_STUDY)])
+        # Of the title's parts, the second has the number of tasks.
+        rules = as_text([run["data"], parts[1], *map(run["settings"].get, _OF_THE_STUDY)])
         traits, seed = as_text(_traits(result)), run["settings"]["seed"]
         if place.parent.name == TRIALS and run["settings"]["evaluate_on"] == "valid":
             continue

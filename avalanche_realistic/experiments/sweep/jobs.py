@@ -81,7 +81,8 @@ class Job:
             lacked_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
             return failure._replace(lacked_memory=lacked_memory)
         images = "validation" if self.settings.evaluate_on == "valid" else "test"
-        return Outcome(f"done: {result['last_accuracy']:.2%} on {images} images")
+        score = result["last_accuracy"]
+        return Outcome("done" if score is None else f"done: {score:.2%} on {images} images")
 
     def fail(self, reason: str, details: str = "") -> Outcome:
         """Record why the run has no result."""

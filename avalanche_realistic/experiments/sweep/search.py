@@ -29,6 +29,7 @@ class Tuning:
     """How a search is carried out.
 
     :param validation: The share of each class's training images that trials are scored on.
+        With 0, they are scored on the validation images that came with the data.
     :param goal: The score that decides.
     :param tasks: Trials learn only the first so many tasks.
     :param trials: The most combinations to try. By default, the whole grid.
@@ -64,8 +65,8 @@ class Search:
         tuning = self.tuning
         require_at_least(1, tasks=tuning.tasks, trials=tuning.trials)
         require_at_least(0, stop_early=tuning.stop_early)
-        if tuning.validation is not None and not 0 < tuning.validation < 1:
-            raise ValueError(f"validation is a share between 0 and 1, not {tuning.validation}.")
+        if tuning.validation is not None and not 0 <= tuning.validation < 1:
+            raise ValueError(f"validation is a share from 0 to below 1, not {tuning.validation}.")
         if fixed := [key for key in self.space.dimensions if key.split(".")[0] in _FIXED]:
             raise ValueError(f"{fixed[0]} belongs to the experiment, so it cannot be searched.")
         if self.trials == math.inf:
@@ -94,7 +95,8 @@ class Search:
 
     def _trial(self, point: Plain, tasks: int | None) -> Job:
         if (key := repr((point, tasks))) not in self._jobs:
-            share = self.tuning.validation or self.base.benchmark.get("validation") or _VALIDATION
+            if (share := self.tuning.validation) is None:
+                share = self.base.benchmark.get("validation") or _VALIDATION
             settings = self.settings(
                 point,
                 seed=self.seeds[0],

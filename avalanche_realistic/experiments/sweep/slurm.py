@@ -49,7 +49,7 @@ def parameters(written: Plain, runs: Iterable[Settings]) -> tuple[Plain, bool]:
     if not asked.keys() & set(_GPU_KEYS) and any(run.device != "cpu" for run in runs):
         chosen["gres"] = asked["gres"] = "gpu:1"
     if not asked.keys() & {"cpus_per_task", "cpus_per_gpu"}:
-        chosen["cpus_per_task"] = max(4, *((run.threads or 1) + run.workers for run in runs))
+        chosen["cpus_per_task"] = max(4, *((run.threads or 1) + (run.workers or 0) for run in runs))
     if not asked.keys() & {"mem", "mem_per_cpu", "mem_per_gpu"}:
         chosen["mem"] = "32G"
     counts = (asked.get(key) for key in _GPU_KEYS[1:])
