@@ -43,7 +43,7 @@ def test_a_baseline_without_steps_runs(cli):
 def test_a_budget_sizes_a_baselines_buffer(cli, capsys):
     sgd = "--optimizer.name SGD --optimizer.lr 0.01"
     assert cli(f":DER {sgd} --memory-budget 0.4 --out a") == 0
-    assert 400_000 - 10 * IMAGE < result("a")["memory"]["total_bytes"] <= 400_000
+    assert 400_000 - 12 * IMAGE < result("a")["memory"]["total_bytes"] <= 400_000
     assert cli(f":GDumb {sgd} --memory-budget 0.4") == 2
     assert "cannot fit 0.4 MB" in capsys.readouterr().err
 

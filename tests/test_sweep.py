@@ -74,7 +74,8 @@ def test_jobs_divide_the_cores_and_cards_unless_a_run_names_its_own():
         return settings.device, settings.threads
 
     assert given() == given(device="cuda") == ("cuda:1", 4)
-    assert given(device="cpu", threads=2) == ("cpu", 2)
+    assert given(device="cpu", threads=2) == given(device="cpu", threads=2, backbone="mlp")
+    assert given(device="cpu", threads=2) == ("cpu", 2) and given(backbone="mlp") == ("cuda:1", 1)
 
 
 def test_an_entry_may_ask_for_the_published_protocol():

@@ -167,8 +167,8 @@ def _require_full_batches(benchmark: Benchmark, buffer: int, batch: int) -> None
     counts = Counter(label for task in benchmark.task_images["train"] for label in task.targets)
     if min(buffer // len(counts), *counts.values()) < batch:
         raise ValueError(
-            f"Avalanche's ER_AML hangs unless its buffer holds {batch} images of every class. Raise "
-            "mem_size, lower the batch size, or use the method er_aml."
+            f"Avalanche's ER_AML hangs unless its buffer holds {batch} images of every class. "
+            "Raise mem_size, lower the batch size, or use the method er_aml."
         )
 
 
@@ -205,5 +205,6 @@ def build(
         return Naive(model=model, **shared | {"plugins": [kind(**own), *shared["plugins"]]})
     if is_lda:  # it takes no gradient step
         del shared["optimizer"]
+        shared["train_mb_size"] = 1  # its running means count a class once in each batch
         shared["plugins"] = [p for p in shared["plugins"] if not isinstance(p, SchedulePlugin)]
     return kind(**own, **shared)

@@ -15,6 +15,7 @@ from avalanche_realistic.experiments import assemble, folder, identity
 from avalanche_realistic.experiments.run import run
 from avalanche_realistic.experiments.settings import Settings
 from avalanche_realistic.messages import Diverged
+from avalanche_realistic.models.nets import NETS
 
 
 def placed(settings: Settings, parent: Path) -> Settings:
@@ -59,8 +60,13 @@ class Job:
         return (self.folder / "result.json").exists() or (self.folder / folder.LOST).exists()
 
     def on(self, device: str | None, threads: int | None = None) -> "Job":
-        """Return the job with this device and number of threads, unless it names its own."""
+        """Return the job with this device and number of threads, unless it names its own.
+
+        Threads change how sums are rounded. A small network gains little from them, so it always
+        gets one, and its result does not depend on how many jobs run beside it.
+        """
         own = self.settings
+        threads = 1 if threads and own.backbone in NETS else threads
         if own.device not in (None, "cuda"):
             device = own.device
         settings = replace(own, device=device or own.device, threads=own.threads or threads)
