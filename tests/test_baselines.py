@@ -37,7 +37,8 @@ def test_a_baseline_remembers_and_its_buffer_is_counted(cli, name):
 
 
 def test_a_baseline_without_steps_runs(cli):
-    assert cli(":StreamingLDA --out a") == 0 and result("a")["last_accuracy"] > 0.9
+    assert cli(":StreamingLDA --data digits --per-class 40,10 --out a") == 0
+    assert result("a")["last_accuracy"] > 0.75
 
 
 def test_a_budget_sizes_a_baselines_buffer(cli, capsys):

@@ -205,6 +205,5 @@ def build(
         return Naive(model=model, **shared | {"plugins": [kind(**own), *shared["plugins"]]})
     if is_lda:  # it takes no gradient step
         del shared["optimizer"]
-        shared["train_mb_size"] = 1  # its running means count a class once in each batch
         shared["plugins"] = [p for p in shared["plugins"] if not isinstance(p, SchedulePlugin)]
     return kind(**own, **shared)
