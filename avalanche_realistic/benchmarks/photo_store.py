@@ -24,7 +24,7 @@ class PhotoStore:
 
     def __init__(self, shapes: Mapping[int, Shape]) -> None:
         self._places: dict[int, tuple[int, Shape]] = {}
-        if not shapes or not hasattr(os, "pread"):  # Windows cannot read at an offset
+        if not shapes or not hasattr(os, "preadv"):  # Windows cannot read at an offset
             return
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -44,12 +44,14 @@ class PhotoStore:
         (start, shape), file = self._places[index], self._file.fileno()
         if os.pread(file, 1, start) != b"\1":
             return None
-        return np.frombuffer(os.pread(file, math.prod(shape), start + 1), np.uint8).reshape(shape)
+        photo = np.empty(shape, dtype=np.uint8)
+        os.preadv(file, [photo.data], start + 1)
+        return photo
 
     def put(self, index: int, photo: np.ndarray) -> None:
         """Store the photo. On a full disk it is left out, and will be decoded again."""
         if index in self._places:
             start, file = self._places[index][0], self._file.fileno()
             with suppress(OSError):
-                if os.pwrite(file, photo.tobytes(), start + 1) == photo.nbytes:
+                if os.pwrite(file, photo.data, start + 1) == photo.nbytes:
                     os.pwrite(file, b"\1", start)
