@@ -42,11 +42,9 @@ class PhotoStore:
         if index not in self._places:
             return None
         (start, shape), file = self._places[index], self._file.fileno()
-        if os.pread(file, 1, start) != b"\1":
-            return None
-        photo = np.empty(shape, dtype=np.uint8)
-        os.preadv(file, [photo.data], start + 1)
-        return photo
+        written, photo = bytearray(1), np.empty(shape, dtype=np.uint8)
+        os.preadv(file, [written, photo.data], start)  # two reads would make the disk read ahead
+        return photo if written[0] else None
 
     def put(self, index: int, photo: np.ndarray) -> None:
         """Store the photo. On a full disk it is left out, and will be decoded again."""
