@@ -19,7 +19,7 @@ from avalanche.benchmarks.utils.data_loader import (
 )
 from joblib import cpu_count
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from avalanche_realistic.benchmarks.scenario import Benchmark, TaskDataset
 from avalanche_realistic.benchmarks.task_images import TaskImages
@@ -32,7 +32,7 @@ _MOST_WORKERS = 8
 
 
 class _Bytes(Dataset[list[Tensor]]):
-    """Gives pixels, labels and task labels, and then any whole photos with their shapes."""
+    """Gives pixels, labels and task labels, and then any whole photos."""
 
     def __init__(self, images: TaskImages, task: int) -> None:
         self.images, self.task, self.has_photos = images, task, images.has_photos
@@ -44,10 +44,12 @@ class _Bytes(Dataset[list[Tensor]]):
         photos = self.images.photos(rows)
         pixels, labels = self.images.batch(rows, photos)
         batch = [pixels, labels, torch.full_like(labels, self.task)]
-        if self.has_photos:  # as one tensor, which leaves a worker through shared memory
+        if not self.has_photos:
+            return batch
+        if get_worker_info():  # one tensor leaves a worker far faster than many
             joined = torch.from_numpy(np.concatenate([photo.ravel() for photo in photos]))
-            batch += [joined, torch.tensor([photo.shape for photo in photos])]
-        return batch
+            return [*batch, joined, torch.tensor([photo.shape for photo in photos])]
+        return batch + [torch.from_numpy(np.require(photo, requirements="W")) for photo in photos]
 
 
 class Batches:
@@ -77,10 +79,12 @@ class Batches:
             images = images.to(self.device, non_blocking=self.device.type == "cuda")
             if self.as_bytes:
                 images = images.to(torch.get_default_dtype()).div_(255)
-                if len(rest) > 2:
-                    shapes, joined = rest.pop().tolist(), rest.pop()
-                    parts = joined.split(list(map(math.prod, shapes)))
-                    with_photos(images, list(map(Tensor.view, parts, shapes)))
+                rest, photos = rest[:2], rest[2:]
+                if photos and self.loader.num_workers:
+                    shapes = photos[1].tolist()
+                    parts = photos[0].split(list(map(math.prod, shapes)))
+                    photos = list(map(Tensor.view, parts, shapes))
+                images = with_photos(images, photos) if photos else images
             yield [images, *rest]
 
 
