@@ -8,4 +8,4 @@ import warnings
 # Importing Avalanche warns of a missing solver that only its GEM needs, and GEM says so itself.
 warnings.filterwarnings("ignore", "no QP solver found")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"

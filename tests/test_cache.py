@@ -9,7 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from avalanche_realistic.plugins import NCMPlugin, Transforms
-from avalanche_realistic.state.cache import FeatureCache, condensed, fingerprint
+from avalanche_realistic.state.cache import FeatureCache
+from avalanche_realistic.state.fingerprint import condensed, fingerprint
 
 IMAGES = 8 * (11 + 4)
 

@@ -23,14 +23,15 @@ from avalanche_realistic.plugins import (
     LUCIRPlugin,
     LwFPlugin,
     OCMPlugin,
+    Task,
     TaskModelsPlugin,
     Transforms,
     WAPlugin,
 )
 from avalanche_realistic.plugins.replay.bic import fit_correction
 from avalanche_realistic.plugins.replay.er_aml import contrastive_loss
-from avalanche_realistic.plugins.replay.herding import MixedLoader
 from avalanche_realistic.plugins.replay.lucir import margin_ranking
+from avalanche_realistic.plugins.replay.mixed_loader import MixedLoader
 from avalanche_realistic.plugins.replay.ocm import memory_loss, sixteen_views, stream_loss
 from avalanche_realistic.plugins.replay.wa import aligned
 from avalanche_realistic.state.exemplars import Exemplars
@@ -67,7 +68,7 @@ def test_icarls_line_items_add_up_to_the_papers_bytes():
     plugin = ICaRLPlugin()
     strategy = naive(NETS["cifar_resnet32"](), plugin)
     plugin.attach(strategy)
-    strategy.model.head.open(range(100))
+    strategy.model.head.start_task(range(100))
     plugin.state.exemplars.add(torch.rand(2000, 3, 32, 32), torch.arange(2000) % 100, raw=True)
     plugin.state.teacher.copy(strategy.model)
     items = {
@@ -111,9 +112,10 @@ def test_shifts_are_windows_of_the_padded_image():
 
 
 def test_an_epoch_holds_each_sample_and_exemplar_once():
-    store = Exemplars()
-    store.add(probe_images(5), torch.arange(100, 140), raw=True)
-    loader = MixedLoader(STREAM[2].dataset, store, 2, 0)
+    method = ICaRLPlugin()
+    start(naive(tiny_cnn(), method), STREAM[2])
+    method.state.exemplars.add(probe_images(5), torch.arange(100, 140), raw=True)
+    loader = MixedLoader(method, STREAM[2].dataset, torch.arange(40), 2)
     labels = torch.cat([batch[1] for batch in loader])
     assert sorted(labels.tolist()) == [3] * 11 + list(range(100, 140)) and len(loader) == 26
 
@@ -179,7 +181,7 @@ def test_wa_mixes_its_losses_by_the_share_of_old_classes_and_aligns_after_the_ta
 
 def test_cosine_logits_ignore_the_lengths_of_features_and_rows():
     head, features = CosineHead(4), torch.randn(3, 4)
-    head.open([0, 1])
+    head.start_task([0, 1])
     before = head(features)
     head.table.live.data[0] *= 7
     assert_close(head(3 * features), before)
@@ -209,7 +211,7 @@ def test_lucir_imprints_new_rows_and_never_moves_old_ones():
     assert_close(table.live[1], old.norm(dim=1).mean() * mean / mean.norm())
     strategy.training_epoch()
     assert torch.equal(table.fixed, old) and strategy.model.head.scale != 1
-    plugin.old_classes, plugin.classes = range(50), range(10)
+    plugin.task = Task(1, list(range(10)), list(range(50)), [])
     assert plugin.feature_loss_weight == pytest.approx(5 * math.sqrt(5))
 
 

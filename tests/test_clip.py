@@ -17,8 +17,7 @@ from torch.testing import assert_close
 
 from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models.backbone import create_backbone
-from avalanche_realistic.models.backbones import clip
+from avalanche_realistic.models.backbone import as_backbone, create_backbone
 from avalanche_realistic.plugins import (
     MoEAdapterPlugin,
     NCMPlugin,
@@ -38,9 +37,9 @@ PROMPTS = ["red", "a rather long prompt about green"]
 
 def test_cut_text_and_the_short_last_block_give_open_clips_own_features():
     model, images = tiny_clip().double(), probe_images().double()
-    tokens = clip.tokenize(model, PROMPTS)
-    assert_close(clip.encode_tokens(model, tokens), model.encode_text(tokens), rtol=0, atol=1e-10)
-    assert_close(clip.encode_images(model, images), model.encode_image(images), rtol=0, atol=1e-10)
+    tokens = (clip := as_backbone(model)).tokenize(PROMPTS)
+    assert_close(clip.text_features(tokens), model.encode_text(tokens), rtol=0, atol=1e-10)
+    assert_close(clip.features(images), model.encode_image(images), rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("plugin", [ZeroShotPlugin, MoEAdapterPlugin])
@@ -68,7 +67,7 @@ def test_forward_transfer_is_reported(plugin):
     within = [strategy.evaluator.metrics[0].matrices["test"].scores[0, t] for t in (1, 2, 3)]
     assert found == pytest.approx(sum(score.within_task for score in within) / 3)
     assert all(score.accuracy == 0 for score in within)
-    assert found == 1 or plugin is RAPFPlugin  # whose matrix starts at random
+    assert found == 1
 
 
 def test_names_that_cannot_work_are_refused():
@@ -256,5 +255,6 @@ def test_rapf_encodes_each_image_and_prompt_once_and_the_cache_changes_nothing()
         train_and_test(naive(backbone, plugin, lr=1e-3, train_epochs=3), colour_benchmark())
         weights.append(plugin.model.adapter.weight)
         counts.append(seen)
-    assert counts[0] == {"images": 8 * 15, "prompts": 8} != counts[1]
+    # A hook is the user's code, so each task and each evaluation also encodes one probe image.
+    assert counts[0] == {"images": 8 * 15 + 8, "prompts": 8} != counts[1]
     assert_close(*weights, atol=1e-3, rtol=0)

@@ -152,7 +152,7 @@ def test_reported_bytes_equal_held_bytes(method):
     views = list(getattr(plugin, "datasets", {}).values())
     free = [*backbone.parameters(), *backbone.buffers()] if strategy.model.frozen else []
     held = held_bytes(plugin, strategy.model, strategy.optimizer, skip=[*free, *views])
-    derived = sum(item.nbytes for item in report.caches if item.name.endswith("derived"))
+    derived = sum(item.nbytes for item in report.caches if not item.name.endswith(".cache"))
     assert report.total_bytes + derived == held + sum(len(view) * 16 * 16 * 3 for view in views)
     assert report.by_kind["other"] == 0
 

@@ -25,6 +25,8 @@ from avalanche_realistic.benchmarks.batches import Batches
 from avalanche_realistic.cli import main
 from avalanche_realistic.experiments.recipes import methods
 from avalanche_realistic.models import execution
+from avalanche_realistic.models.passes import PassContext
+from avalanche_realistic.ops import devices
 from avalanche_realistic.plugins import Execution, FinetunePlugin, GPMPlugin, NCMPlugin
 
 
@@ -177,7 +179,7 @@ class NoBlockingCopies(TorchFunctionMode):
 
 # ER-AML's batch depends on the labels drawn, and Avalanche's LwF loss indexes with a list.
 @pytest.mark.parametrize("method", [m for m in methods() if m not in ("er_aml", "lwf")])
-def test_steps_stay_on_their_device_and_never_wait_for_it(method):
+def test_steps_stay_on_their_device_and_never_wait_for_it(method, monkeypatch):
     """A meta tensor has no values, so any read by the host is an error."""
     strategy, _ = build(method, optimizer=sgd, train_epochs=1)
     plugin, stream = strategy.plugins[0], colour_benchmark().train_stream
@@ -188,16 +190,23 @@ def test_steps_stay_on_their_device_and_never_wait_for_it(method):
     strategy._before_training_epoch()
     strategy.training_epoch()  # the first step of a task may look at its batch
 
-    plugin.memo = type(plugin.memo)()  # without a cache, whose keys are made on the host
-    kept = [(m, dict(m.derived)) for m in strategy.model.modules() if hasattr(m, "derived")]
+    plugin.training.context = PassContext()  # without a cache, whose keys are made on the host
+    plugin.training.end_epoch()
+    monkeypatch.setattr(devices, "ASYNCHRONOUS", ("meta",))
+    caches = [
+        (module, name, getattr(module, name))
+        for module in (*strategy.model.modules(), *plugin.state.modules())
+        for name, kind in getattr(module, "storage_kinds", {}).items()
+        if kind == "cache"
+    ]
     for module in (strategy.model, plugin.state):
         module.to("meta")
-    for module, derived in kept:
-        module.derived = on_meta(derived)
+    for module, name, value in caches:
+        setattr(module, name, on_meta(value))
     vars(plugin).update(on_meta(vars(plugin)))
     strategy.device = torch.device("meta")
     strategy.dataloader = [[part.to("meta") for part in batch] for batch in strategy.dataloader]
-    plugin.sync_optimizer(strategy)
+    plugin.training.sync_optimizer(strategy)
     with NoBlockingCopies():
         strategy.training_epoch()
     assert strategy.loss.is_meta and strategy.clock.train_exp_iterations == 2 * len(

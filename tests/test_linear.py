@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from helpers import tiny_vit
 
 from avalanche_realistic.evaluation.flops import FlopCounter
-from avalanche_realistic.models.backbones import vit
+from avalanche_realistic.models.backbone import as_backbone
 from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.ops import linear
 
@@ -33,9 +33,9 @@ def test_a_vit_gives_the_same_features_gradients_and_flops(checkpointing, monkey
     def run(slow_blas):
         monkeypatch.setattr(linear, "blas_is_slow", lambda: slow_blas)
         model = tiny_vit(width=128, depth=2)
-        model.execution = Execution(checkpointing=checkpointing)
+        backbone = as_backbone(model, Execution(checkpointing=checkpointing))
         with FlopCounter() as flops:
-            features = vit.class_token(model, torch.rand(30, 3, 16, 16))
+            features = backbone.features(torch.rand(30, 3, 16, 16))
             features[:, 0].mean().backward()
         return features, [weight.grad for weight in model.parameters()], flops.total
 

@@ -7,17 +7,21 @@ import torch.nn.functional as F
 from helpers import colour_benchmark, naive, probe_images, start, tiny_vit
 from torch.testing import assert_close
 
-from avalanche_realistic.models.classifier import Memo
+from avalanche_realistic.models.classifier import PassContext
 from avalanche_realistic.plugins import InfLoRAPlugin, SDLoRAPlugin, Transforms
 from avalanche_realistic.plugins.adapters.inflora import free_directions
 from avalanche_realistic.state.subspace import Subspace
 
-WIDE = {"transforms": Transforms(), "preprocess": "raw"}
+WIDE = {"transforms": Transforms(mean=(0,) * 3, std=(1,) * 3), "initialization": "paper"}
 STREAM = colour_benchmark().train_stream
 
 
 def features(model, training=False):
-    return model.train(training).features(probe_images().to(model.backbone.cls_token), Memo())
+    return (
+        model.train(training)
+        .run(probe_images().to(model.backbone.cls_token), PassContext())
+        .features
+    )
 
 
 def after(tasks, plugin):
@@ -39,7 +43,7 @@ def test_peft_alone_loads_the_exported_adapter(plugin, tmp_path):
         peft.PeftModel.from_pretrained(tiny_vit(), tmp_path / "adapter"),
         probe_images(),
     )
-    expected = strategy.model.features(images, Memo())
+    expected = strategy.model.run(images, PassContext()).features
     prepared = strategy.model.prepare(images)
     assert_close(loaded(prepared), expected, atol=1e-4, rtol=0)
     assert (tiny_vit()(prepared) - expected).abs().max() > 0.1
@@ -68,7 +72,7 @@ def test_inflora_uses_peft_layers_and_opening_or_closing_a_task_changes_no_featu
     assert_close(features(model, training=True), before)
     strategy.training_epoch()
     factored = features(model, training=True)
-    model.close()
+    model.end_task()
     assert_close(features(model), factored)
     assert not torch.allclose(factored, before)
 
@@ -102,7 +106,7 @@ def test_sd_lora_equals_a_sum_of_normalised_branches_in_value_and_gradient():
     model = after(3, SDLoRAPlugin(rank=[4, 3, 2], **WIDE)).model
     assert model.ranks == [4, 3, 2]
     weights = {}
-    for block, qkv in enumerate(model.qkv_layers):
+    for block, qkv in enumerate(model.encoder.qkv_layers):
         parts = [0, torch.zeros(32, 32), 0]
         branches = zip(model.down().split(model.ranks), model.up().split(model.ranks), strict=True)
         for task, (down, up) in enumerate(branches):

@@ -12,7 +12,7 @@ from helpers import TASKS, colour_benchmark, naive, probe_images, tiny_vit, trai
 from torch.testing import assert_close
 
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models.backbone import extract
+from avalanche_realistic.models.backbone import as_backbone
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.plugins import (
     FinetunePlugin,
@@ -38,7 +38,10 @@ from avalanche_realistic.plugins import (
 )
 def test_the_short_last_block_gives_timms_own_features(options):
     model, images = tiny_vit(**options).double().eval(), probe_images().double()
-    assert_close(extract(model, images), model.forward_head(model.forward_features(images), True))
+    assert_close(
+        as_backbone(model).features(images),
+        model.forward_head(model.forward_features(images), True),
+    )
 
 
 @pytest.mark.parametrize("name", ["test_efficientnet", "deit_tiny_distilled_patch16_224", "mlp"])
@@ -52,9 +55,9 @@ def test_other_backbones_give_features(name):
 
 def test_a_returning_class_keeps_its_row_and_learns_again():
     head, features = LinearHead(4), torch.randn(3, 4)
-    head.open([7, 2])
+    head.start_task([7, 2])
     before = head(features)
-    head.open([5, 2])
+    head.start_task([5, 2])
     assert_close(head(features)[:, [2, 7]], before[:, [2, 7]])
     assert (head.classes[:1], len(head.table.live)) == ([7], 2)
 

@@ -4,7 +4,7 @@ import torchvision.transforms.v2 as T
 from helpers import naive, probe_images, tiny_vit, upstream_benchmark
 from torch.testing import assert_close
 
-from avalanche_realistic.models.input_spec import InputSpec
+from avalanche_realistic.models.backbones.base import InputSpec
 from avalanche_realistic.models.nets import Dropout
 from avalanche_realistic.models.preprocess import Preprocessor, Transforms
 from avalanche_realistic.ops.images import draw_boxes, resize, resized_crops

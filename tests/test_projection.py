@@ -21,15 +21,17 @@ from torch.testing import assert_close
 from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.evaluation import measure_memory
 from avalanche_realistic.models.nets import AlexNet5
-from avalanche_realistic.models.norms import batch_norms, pooled
+from avalanche_realistic.models.patching import batch_norms
 from avalanche_realistic.plugins import APIPlugin, GPMPlugin, PatiencePlugin, TRGPPlugin
 from avalanche_realistic.plugins.projection.api import (
-    ExpandingGuard,
+    ExpandingProjector,
     added_channels,
     strongest_mixers,
 )
-from avalanche_realistic.plugins.projection.projector import Guard, input_columns
-from avalanche_realistic.plugins.projection.trgp import ScalingGuard, trust_region
+from avalanche_realistic.plugins.projection.gpm import LayerProjector
+from avalanche_realistic.plugins.projection.layers import input_columns
+from avalanche_realistic.plugins.projection.statistics import pooled
+from avalanche_realistic.plugins.projection.trgp import ScalingProjector, trust_region
 
 STREAM = colour_benchmark().train_stream
 ALL = [GPMPlugin, partial(TRGPPlugin, collect_scaled=True), partial(APIPlugin, probe_epochs=1)]
@@ -55,13 +57,13 @@ def test_updates_stay_out_of_the_protected_space_and_the_rest_stands_still(plugi
     strategy = wide_strategy(plugin, optimizer, threshold=0.9)
     strategy.train(STREAM[0])
     model = strategy.model
-    guards, before = deepcopy(model.guards), deepcopy(model.backbone.state_dict())
+    projectors, before = deepcopy(model.projectors), deepcopy(model.backbone.state_dict())
     strategy.train(STREAM[1])
     after = model.backbone.state_dict()
-    for name, guard in zip(model.names, guards, strict=False):
+    for name, projector in zip(model.names, projectors, strict=False):
         change = (after[f"{name}.weight"] - before.pop(f"{name}.weight")).flatten(1)
         assert change.abs().max() > 1e-5
-        for space, rows in zip(guard.spaces, change.chunk(len(guard.spaces)), strict=True):
+        for space, rows in zip(projector.spaces, change.chunk(len(projector.spaces)), strict=True):
             assert space.rank and (space.free_part(rows) - rows).abs().max() < 1e-12
     assert_close({name: after[name] for name in before}, before, rtol=0, atol=0)
 
@@ -96,27 +98,27 @@ def test_weights_times_columns_equal_the_convolution(options):
     assert input_columns(conv, images, 1).shape[1] == expected.shape[1] // 2
 
 
-@pytest.mark.parametrize("kind", [Guard, ScalingGuard, ExpandingGuard])
+@pytest.mark.parametrize("kind", [LayerProjector, ScalingProjector, ExpandingProjector])
 def test_projecting_the_inputs_gives_the_projected_gradient(kind):
     layer, x = nn.Linear(10, 12).double(), torch.randn(4, 10).double()
-    guard = kind(layer).double()
-    guard.remember([torch.randn(10, 3).double()], 1.0)
-    if kind is ScalingGuard:
-        guard.open(torch.randn(12, 10).double(), 0.0, 2)
-        guard.scalings.live.data.normal_()
-    if kind is ExpandingGuard:
-        guard.open(layer)
-        guard.expand(layer, torch.randn(2, 10))
-    learning = [p for p in (*layer.parameters(), *guard.parameters()) if p.numel()]
+    projector = kind(layer).double()
+    projector.remember([torch.randn(10, 3).double()], 1.0)
+    if kind is ScalingProjector:
+        projector.choose_region(torch.randn(12, 10).double(), 0.0, 2)
+        projector.scalings.live.data.normal_()
+    if kind is ExpandingProjector:
+        projector.fix_mixers(layer)
+        projector.expand(layer, torch.randn(2, 10))
+    learning = [p for p in (*layer.parameters(), *projector.parameters()) if p.numel()]
     outputs = (
-        guard.train_step(layer, x).relu_(),
-        F.linear(x, guard.weight(layer, -1), layer.bias).relu(),
+        projector.train_step(layer, x).relu_(),
+        F.linear(x, projector.weight(layer, -1), layer.bias).relu(),
     )
-    assert not guard.unprojected
+    assert not projector.unprojected
     assert_close(*outputs)
     fast = torch.autograd.grad(outputs[0].square().sum(), learning)
     outputs[1].square().sum().backward()
-    guard.keep_free_part([weight.grad for weight in guard.guarded(layer)])
+    projector.keep_free_part([weight.grad for weight in projector.parameters_of(layer)])
     assert_close(list(fast), [parameter.grad for parameter in learning])
 
 
@@ -124,10 +126,10 @@ def test_alexnets_line_items_account_for_the_papers_bytes():
     backbone, plugin = AlexNet5(), GPMPlugin()
     strategy = naive(backbone, plugin, optimizer=torch.optim.SGD(backbone.parameters(), 0.01))
     strategy.train(colour_benchmark(train=2).train_stream[0])
-    strategy.model.head.open(range(100))
+    strategy.model.head.start_task(range(100))
     items = {item.name: item.nbytes for item in measure_memory(strategy).items}
     norms = 4 * sum(p.numel() for layer in batch_norms(backbone) for p in layer.parameters())
-    bases = [guard.spaces[0].basis for guard, _ in strategy.model.pairs()]
+    bases = [projector.spaces[0].basis for projector, _ in strategy.model.pairs()]
     projectors = 4 * sum(len(basis) ** 2 for basis in bases)
     assert items["backbone weights"] - norms + items["model.head.table"] + projectors == 50_172_928
     assert (
@@ -152,7 +154,7 @@ def test_statistics_are_the_tasks_own_or_pooled_and_the_test_batchs_only_on_requ
 
 
 @pytest.mark.parametrize("plugin", ALL)
-def test_a_shared_head_is_guarded_on_permuted_tasks(plugin):
+def test_a_shared_head_is_protected_on_permuted_tasks(plugin):
     source = colour_source()
     for split in (source.train, source.test):  # a bright row for each class, so that places matter
         split.images.pixels[:] //= 8
@@ -161,12 +163,12 @@ def test_a_shared_head_is_guarded_on_permuted_tasks(plugin):
     backbone = nn.Sequential(nn.Flatten(), nn.Linear(768, 64, bias=False), nn.ReLU())
     strategy = naive(backbone, plugin(threshold=0.99), lr=0.003, train_epochs=4)
     assert train_and_test(strategy, benchmark).mean_accuracy(2) > 0.95
-    assert strategy.model.guards[-1].spaces[0].rank >= 8
+    assert strategy.model.projectors[-1].spaces[0].rank >= 8
 
 
 def test_returning_classes_need_a_shared_head():
     with pytest.raises(ValueError, match="shared_head=True"):
-        naive(tiny_cnn(), GPMPlugin()).train([STREAM[0], STREAM[0]])
+        naive(tiny_cnn(), GPMPlugin()).train([STREAM[0], STREAM[1], STREAM[0]])
 
 
 @pytest.mark.parametrize("plugin", ALL)
@@ -214,26 +216,28 @@ def test_trgp_starts_as_gpm_scales_only_inside_its_bases_and_fixes_old_scalings(
     model = strategy.model
     before = model(images, task=0)
     start(strategy, STREAM[1])
-    assert all(guard.weight(layer, -1).equal(layer.weight) for guard, layer in model.pairs())
+    assert all(
+        projector.weight(layer, -1).equal(layer.weight) for projector, layer in model.pairs()
+    )
     assert_close(model.eval()(images, task=0)[:, [2, 5, 7]], before[:, [2, 5, 7]])
     model.train()
     strategy.training_epoch()
     strategy._after_training_exp()
-    guard, layer = model.pairs()[2]
-    learned, scaled = guard.scalings.live.clone(), guard.weight(layer, 1) - layer.weight
-    basis = guard.basis(0, 0)
+    projector, layer = model.pairs()[2]
+    learned, scaled = projector.scalings.live.clone(), projector.weight(layer, 1) - layer.weight
+    basis = projector.basis(0, 0)
     assert learned.any()
     assert_close(scaled @ basis @ basis.T, scaled)
     strategy.train(STREAM[2:])
-    assert torch.equal(guard.scalings.fixed[: len(learned)], learned)
-    assert_close(guard.weight(layer, 1) - layer.weight, scaled)
+    assert torch.equal(projector.scalings.fixed[: len(learned)], learned)
+    assert_close(projector.weight(layer, 1) - layer.weight, scaled)
 
 
 def test_a_trgp_task_keeps_the_fewest_columns_old_or_new():
-    guard = ScalingGuard(nn.Linear(4, 2))
-    guard.remember([torch.diag(torch.tensor([3.0, 2.0, 0.0, 0.0]))], 0.99)
-    guard.remember([torch.diag(torch.tensor([0.1, 2.0, 3.0, 0.1]))], 0.9)
-    assert guard.members[:, 0].tolist() == [[True, True, False], [False, True, True]]
+    projector = ScalingProjector(nn.Linear(4, 2))
+    projector.remember([torch.diag(torch.tensor([3.0, 2.0, 0.0, 0.0]))], 0.99)
+    projector.remember([torch.diag(torch.tensor([0.1, 2.0, 3.0, 0.1]))], 0.9)
+    assert projector.members[:, 0].tolist() == [[True, True, False], [False, True, True]]
 
 
 def test_growth_follows_the_retention():
@@ -252,14 +256,16 @@ def test_mixers_are_the_leading_directions_of_the_patches_strengths():
 def test_api_grows_and_its_folded_and_widened_forms_agree():
     strategy = wide_strategy(APIPlugin, "adam", threshold=0.9999, probe_epochs=1)
     strategy.train(STREAM[:2])
-    guard, conv = strategy.model.pairs()[0]
-    mixers, images = guard.mixers().clone(), probe_images().double()
+    projector, conv = strategy.model.pairs()[0]
+    mixers, images = projector.mixers().clone(), probe_images().double()
     assert len(mixers) > 0
-    widened = F.conv2d(guard.widened(images), torch.cat(guard.guarded(conv), 1), None, 2, 1)
-    assert_close(F.conv2d(images, guard.weight(conv, -1), None, 2, 1), widened)
-    assert guard.weight(conv, 0) is conv.weight
+    widened = F.conv2d(
+        projector.widened(images), torch.cat(projector.parameters_of(conv), 1), None, 2, 1
+    )
+    assert_close(F.conv2d(images, projector.weight(conv, -1), None, 2, 1), widened)
+    assert projector.weight(conv, 0) is conv.weight
     strategy.train(STREAM[2:])
-    assert torch.equal(guard.mixers()[: len(mixers)], mixers)
+    assert torch.equal(projector.mixers()[: len(mixers)], mixers)
 
 
 @pytest.mark.parametrize("validation", [False, True])
@@ -293,8 +299,8 @@ def test_patience_halves_stops_and_starts_anew(validation):
     assert torch.equal(strategy.model.head.table.live, epochs[5 if validation else 9][1])
 
 
-def test_api_can_score_each_task_under_its_own_weights_and_statistics():
-    strategy = naive(tiny_cnn(), APIPlugin(pass_per_task=True, probe_epochs=0))
+def test_api_scores_each_task_under_its_own_weights_and_statistics():
+    strategy = naive(tiny_cnn(), APIPlugin(probe_epochs=0))
     strategy.train(colour_benchmark().train_stream)
     model, images = strategy.model, probe_images()
     for task, classes in enumerate(model.task_classes):

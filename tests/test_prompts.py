@@ -14,7 +14,7 @@ from helpers import (
 from torch.testing import assert_close
 
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models.backbones import vit
+from avalanche_realistic.models.backbone import BlockEdit, as_backbone
 from avalanche_realistic.plugins import (
     CodaPromptPlugin,
     DualPromptPlugin,
@@ -27,7 +27,7 @@ from avalanche_realistic.plugins import (
 )
 from avalanche_realistic.plugins.prompts.coda_prompt import component_weights, fresh_rows
 
-PLAIN = {"transforms": Transforms()}
+PLAIN = {"transforms": Transforms(mean=(0,) * 3, std=(1,) * 3)}
 ON_A_VIT = [L2PPlugin, DualPromptPlugin, CodaPromptPlugin, InfLoRAPlugin, SDLoRAPlugin]
 
 
@@ -46,7 +46,7 @@ def plain_block(block, x, prefix):
 def test_prefixes_equal_explicit_concatenation(length):
     model, images = tiny_vit().double(), probe_images(1).double()
     prefixes = torch.randn(3, len(images), length, 32).double()
-    found = vit.class_token(model, images, dict(enumerate(map(vit.BlockEdit, prefixes))))
+    found = as_backbone(model).features(images, dict(enumerate(map(BlockEdit, prefixes))))
     for index, x in enumerate(model._pos_embed(model.patch_embed(images))):
         for block, prefix in zip(model.blocks, prefixes[:, index], strict=True):
             x = plain_block(block, x, prefix)
@@ -67,8 +67,7 @@ def test_bytes_on_vit_base_with_100_classes_are_the_papers(plugin, expected):
     strategy = naive(meta_vit_base().to_empty(device="cpu"), method)
     method.attach(strategy)
     for task in range(10):
-        method.classes = list(range(10 * task, 10 * task + 10))
-        method.begin(strategy)
+        method.model.start_task(list(range(10 * task, 10 * task + 10)))
     assert measure_memory(strategy).total_bytes == expected
 
 
@@ -99,6 +98,7 @@ def test_repeated_evaluation_reuses_queries(plugin):
 
 def one_step(plugin, tasks_before=0, size=10):
     """A strategy whose parameters hold the gradients of one step."""
+    plugin.initialization = "paper"  # a zero head would pass no gradient on in the first step
     benchmark, strategy = colour_benchmark(), naive(tiny_vit(), plugin)
     for task in range(tasks_before):
         strategy.train(benchmark.train_stream[task])
@@ -171,7 +171,7 @@ def test_dualprompt_takes_the_expert_of_the_nearest_key():
     model, images = one_step(DualPromptPlugin(**PLAIN)).model, probe_images()
     assert_close(model.train()(images), model.eval()(images))
     pool = model.pool
-    pool.grow()
+    pool.start_task()
     for place, block in enumerate(pool.expert_blocks):
         assert torch.equal(pool(pool.keys()[:, place]).prefixes[block], pool.experts()[:, place])
 

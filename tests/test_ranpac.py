@@ -16,26 +16,27 @@ from torch.testing import assert_close
 
 from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.evaluation import measure_memory
+from avalanche_realistic.models.backbone import as_backbone
 from avalanche_realistic.models.tuning import AdapterTuning, ScaleShiftTuning
 from avalanche_realistic.plugins import RanPACPlugin
 
 
 def test_the_additions_have_the_papers_sizes():
-    backbone = meta_vit_base()
+    backbone = as_backbone(meta_vit_base())
     tunings = AdapterTuning(backbone, 64), ScaleShiftTuning(backbone)
     assert [sum(p.numel() for p in t.parameters()) for t in tunings] == [1_189_632, 205_824]
 
 
 def test_an_adapter_starts_as_nothing_and_reads_the_residual_stream():
     backbone, images = tiny_vit().double().eval(), probe_images().double()
-    tuning = AdapterTuning(backbone, 4).double().eval()
-    assert_close(tuning(backbone, images), backbone(images), rtol=0, atol=1e-12)
+    tuning = AdapterTuning(as_backbone(backbone), 4).double().eval()
+    assert_close(tuning(as_backbone(backbone), images), backbone(images), rtol=0, atol=1e-12)
     x = backbone._pos_embed(backbone.patch_embed(images))
     for block, adapter in zip(backbone.blocks, tuning.adapters, strict=True):
         torch.nn.init.normal_(adapter.up.weight)
         u = x + block.attn(block.norm1(x))
         x = u + block.mlp(block.norm2(u)) + 0.1 * adapter.up(adapter.down(u).relu())
-    assert_close(tuning(backbone, images), backbone.norm(x)[:, 0])
+    assert_close(tuning(as_backbone(backbone), images), backbone.norm(x)[:, 0])
 
 
 @pytest.mark.parametrize("tuning", ["adapter", "ssf"])

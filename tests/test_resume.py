@@ -131,7 +131,7 @@ def test_a_finished_run_loads_as_a_plain_module_without_its_data(command):
 
 
 def test_files_from_a_newer_version_are_refused(finetune, monkeypatch):
-    monkeypatch.setattr(tensor_file, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(tensor_file, "FORMAT_VERSION", 1)
     with pytest.raises(ValueError, match="newer"):
         load_model("whole")
     Path("whole/result.json").write_text(json.dumps({"format_version": 2}))

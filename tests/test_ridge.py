@@ -62,7 +62,7 @@ def test_any_order_and_grouping_gives_the_joint_fit(size, dual, seed):
     head = RidgeHead(6, size, 3.0, seed, dual).double()
     order = torch.randperm(60, generator=torch.Generator().manual_seed(seed))
     for rows in order.split(1 + 9 * seed):
-        head.open(labels[rows].tolist())
+        head.start_task(labels[rows].tolist())
         head.learn(features[rows], labels[rows])
     expected = plain_weights(features, labels, head.projection, 3.0)[:, head.classes]
     assert_close(head.weights, expected, rtol=1e-8, atol=1e-8)
@@ -72,7 +72,7 @@ def test_any_order_and_grouping_gives_the_joint_fit(size, dual, seed):
 def test_a_ridge_below_the_rounding_of_float32_sums_does_no_harm():
     features, labels = data(100)
     head = RidgeHead(6, 600, 1e-8, 0, dual=False)
-    head.open(range(4))
+    head.start_task(range(4))
     head.learn(features.float(), labels)
     assert (head(features.float()).argmax(1) == labels).float().mean() > 0.95
 

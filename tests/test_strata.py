@@ -9,12 +9,11 @@ from helpers import colour_benchmark, naive, probe_images, tiny_clip, tiny_cnn, 
 from torch import nn
 
 from avalanche_realistic.evaluation import measure_memory
-from avalanche_realistic.models.backbone import extract
-from avalanche_realistic.models.stages import extract_watching
+from avalanche_realistic.models.backbone import as_backbone
 from avalanche_realistic.ops.sketch import sketch
-from avalanche_realistic.plugins import StrataPlugin, Transforms, load_state, save_state
+from avalanche_realistic.plugins import StrataPlugin
 from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, width_within
-from avalanche_realistic.plugins.frozen.strata_features import Strata, pooled
+from avalanche_realistic.plugins.frozen.strata import Strata, pooled
 
 
 def plain_discriminant(features, labels, queries, shrinkage):
@@ -86,7 +85,7 @@ def test_a_vit_gives_the_layers_that_timm_does():
     grids = [F.adaptive_avg_pool2d(grid, 3).flatten(2).mT for grid, _ in layers[1:4]]
     groups = (vit(images)[:, None], torch.cat(late, 1), torch.cat(grids, 1))
     expected = sketch([F.layer_norm(g, (32,)).flatten(1) for g in groups], (1, 2, 3), 500)
-    actual = Strata(500, 3, (1, 2, 3))(vit, images)
+    actual = Strata(500, 3, (1, 2, 3))(as_backbone(vit), images)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -113,8 +112,10 @@ def resnet_clip():
 @torch.no_grad()
 def test_stages_of_many_backbones(make, size, first_map):
     backbone, images, maps = make().eval(), torch.rand(1, 3, *size), []
-    features = extract_watching(backbone, images, lambda _, __, grid: maps.append(grid.shape))
-    assert torch.equal(features, extract(backbone, images))
+    features = as_backbone(backbone).features(
+        images, tap=lambda _, __, grid: maps.append(grid.shape)
+    )
+    assert torch.equal(features, as_backbone(backbone).features(images))
     assert maps[0] == (1, *first_map)
     assert len(maps) > 1
     assert not any(module._forward_hooks for module in backbone.modules())
@@ -157,25 +158,3 @@ def test_too_small_a_budget_names_the_minimum_and_loses_nothing():
     with pytest.raises(ValueError, match="cannot hold 8 classes"):
         strategy.train(second)
     assert torch.equal(strategy.model.eval()(probe_images()), before)
-
-
-def test_pixels_are_normalised_as_in_pretraining_and_states_of_version_0_1_keep_theirs():
-    def trained(**options):
-        strategy = naive(tiny_vit(), StrataPlugin(0.05, **options))
-        strategy.train(colour_benchmark().train_stream)
-        return strategy
-
-    def loaded(path):
-        load_state(strategy := naive(tiny_vit(), StrataPlugin(0.05)), path)
-        return strategy.model(probe_images())
-
-    default, half = trained(), trained(transforms=Transforms(mean=(0.5,) * 3, std=(0.5,) * 3))
-    assert torch.equal(default.model(probe_images()), half.model(probe_images()))
-    save_state(default, "new")
-    assert torch.equal(loaded("new"), default.model(probe_images()))
-
-    old = trained(transforms=Transforms(mean=(0,) * 3, std=(1,) * 3))
-    old.model._noted.remove("as_pretrained")
-    save_state(old, "old")
-    assert torch.equal(loaded("old"), old.model(probe_images()))
-    assert not torch.allclose(loaded("old"), loaded("new"))

@@ -1,18 +1,103 @@
 """Facts about an experience of any Avalanche classification benchmark."""
 
-from typing import Any
+import weakref
+from collections import Counter
+from typing import NamedTuple
+
+from avalanche.benchmarks import CLScenario, OnlineCLExperience
+from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
+
+from avalanche_realistic.strategy import Experience
+
+MOST_CLASSES = 1_000_000  # logits have a column for every id
+_classes: dict[int, list[int]] = {}  # by the id of each living dataset
 
 
-def classes_of(experience: Any) -> list[int]:
-    targets = getattr(experience.dataset, "targets", None)
-    if targets is None:
-        raise ValueError(
-            "The experience's dataset has no `targets`, so its classes are unknown. Build it with "
-            "avalanche.benchmarks.utils.as_classification_dataset from a dataset that has them."
-        )
-    return sorted({int(label) for label in targets})
+class Place(NamedTuple):
+    """Where an experience stands in its stream.
+
+    :ivar count: The length of the whole stream, or ``None`` if that is made as it goes.
+    """
+
+    position: int
+    count: int | None  # type: ignore[assignment]
 
 
-def benchmark_of(experience: Any) -> Any:
+def classes_of(experience: Experience) -> list[int]:
+    """The class ids in the experience, in rising order."""
+    dataset = experience.dataset
+    if id(dataset) not in _classes:
+        if (targets := getattr(dataset, "targets", None)) is None:
+            raise ValueError(
+                "The experience's dataset has no `targets`, so its classes are unknown. Build it "
+                "with avalanche.benchmarks.utils.as_classification_dataset from one that has them."
+            )
+        classes = sorted({int(label) for label in targets})
+        if classes and not 0 <= classes[0] <= classes[-1] < MOST_CLASSES:
+            raise ValueError(
+                f"Class ids must be from 0 to {MOST_CLASSES - 1:,}, since each has a column of "
+                f"logits, but these are from {classes[0]:,} to {classes[-1]:,}. Number them from 0."
+            )
+        _classes[id(dataset)] = classes
+        weakref.finalize(dataset, _classes.pop, id(dataset))
+    return list(_classes[id(dataset)])
+
+
+def whole_experience(experience: Experience) -> Experience:
+    """The experience that an online piece was cut from. Any other is returned as it is."""
+    if isinstance(experience, OnlineCLExperience):
+        return experience.logging().origin_experience or experience
+    return experience
+
+
+def benchmark_of(experience: Experience) -> CLScenario | None:
     """The benchmark that the experience belongs to, or ``None`` if it does not say."""
-    return getattr(getattr(experience, "_origin_stream", None), "benchmark", None)
+    return getattr(getattr(whole_experience(experience), "_origin_stream", None), "benchmark", None)
+
+
+def place_of(experience: Experience) -> Place:
+    """The place of a whole experience. One that belongs to no stream is alone in its own."""
+    stream, position = (
+        getattr(experience.logging(), name, None)
+        for name in ("_origin_stream", "_current_experience")
+    )
+    if position is None:
+        return Place(0, 1)
+    return Place(position, stream._full_length() if isinstance(stream, SequenceCLStream) else None)
+
+
+def stream_name(experience: Experience) -> str:
+    """The name of the experience's stream, such as ``test``."""
+    return getattr(getattr(experience, "_origin_stream", None), "name", "test")
+
+
+def task_labels_of(experience: Experience) -> list[int]:
+    """The task labels of the experience's samples. Without any, they are all 0."""
+    labels = getattr(whole_experience(experience).logging(), "task_labels", None)
+    return sorted({int(label) for label in labels or [0]})
+
+
+def classes_that_return(experience: Experience) -> list[int]:
+    """Classes that are in several of the stream's experiences, as far as the benchmark tells."""
+    if tasks := getattr(benchmark_of(experience), "task_classes", None):
+        counts = Counter(label for classes in tasks for label in classes)
+        return sorted(label for label, count in counts.items() if count > 1)
+    whole = whole_experience(experience)
+    later = getattr(whole.logging(), "future_classes", None) or ()
+    return sorted(set(classes_of(whole)).intersection(later))
+
+
+def is_last(experience: Experience) -> bool:
+    """Whether a whole experience is the last of the stream, or of the slice, that it came from."""
+    stream = getattr(experience, "_origin_stream", None)
+    if not isinstance(stream, SequenceCLStream):
+        return True
+    return place_of(stream[len(stream) - 1]) == place_of(experience)
+
+
+def sibling(experience: Experience, position: int) -> Experience | None:
+    """The experience at another position of the same stream, if that can be had."""
+    stream = getattr(experience, "_origin_stream", None)
+    if isinstance(stream, SequenceCLStream) and position < stream._full_length():
+        return stream._make_slice(None)[position]
+    return None

@@ -18,7 +18,7 @@ from avalanche_realistic.evaluation.memory import find_holdings, watch
 from avalanche_realistic.evaluation.probing import IMAGES, Probe
 from avalanche_realistic.evaluation.reads import ReadWatcher
 from avalanche_realistic.evaluation.rebuilding import Twin
-from avalanche_realistic.state.cache import raw_bytes
+from avalanche_realistic.state.fingerprint import raw_bytes
 
 _TOLERANCE = 1e-3  # of the largest logit; rounding stays far below it
 _BOOKKEEPING, _BOOKKEEPING_PER_SAMPLE = 4096, 16  # the most bytes in one such attribute

@@ -1,11 +1,13 @@
 """Logs a strategy's memory, and holds it to a limit."""
 
-from typing import Any
+import math
 
+from avalanche_realistic.benchmarks.tasks import TaskTracker
 from avalanche_realistic.evaluation.memory import MB, MemoryReport, measure_memory, watch
 from avalanche_realistic.evaluation.metrics import ContinualMetrics
-from avalanche_realistic.evaluation.observer import Observer
+from avalanche_realistic.evaluation.observer import Observer, retract
 from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.strategy import Strategy
 
 
 class MemoryBudgetExceeded(RuntimeError):
@@ -23,13 +25,13 @@ class MemoryBudgetExceeded(RuntimeError):
 
 
 class MemoryBudgetPlugin(Observer):
-    """Measures any strategy after each experience, and logs its memory in MB of 10⁶ bytes.
+    """Measures any strategy after each task, and logs its memory in MB of 10⁶ bytes.
 
     Beside :func:`continual_metrics` it also logs accuracy per MB. Its place among the plugins
-    does not matter.
+    does not matter. On a stream without task boundaries it measures after each experience.
 
     :param limit_mb: Raise :class:`MemoryBudgetExceeded` above this.
-    :ivar history: The :class:`MemoryReport` after each experience.
+    :ivar history: The :class:`MemoryReport` of each measurement.
     """
 
     def __init__(self, limit_mb: float | None = None) -> None:
@@ -37,12 +39,20 @@ class MemoryBudgetPlugin(Observer):
         require_at_least(0, limit_mb=limit_mb)
         self.limit_mb = limit_mb
         self.history: list[MemoryReport] = []
+        self._tasks = TaskTracker()
+        self._logged: set[str] = set()
 
-    def before_training(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         watch(strategy)
         super().before_training(strategy)
 
-    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        self._task = self._tasks.start(strategy.experience)
+        retract(strategy, self._logged)
+
+    def after_training_exp(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        if self._task.has_boundaries and not self._task.ends:
+            return
         report = measure_memory(strategy)
         self.history.append(report)
         sizes = report.by_kind | {
@@ -56,12 +66,15 @@ class MemoryBudgetPlugin(Observer):
         if self.limit_mb is not None and report.total_mb > self.limit_mb:
             raise MemoryBudgetExceeded(report, self.limit_mb)
 
-    def after_eval(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def after_eval(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         if not self.history or not (megabytes := self.history[-1].total_mb):
             return
         for metric in strategy.evaluator.metrics:
             for stream in metric.evaluated if isinstance(metric, ContinualMetrics) else ():
                 matrix = metric.matrices[stream]
+                name = f"accuracy_per_mb/eval_phase/{stream}_stream"
                 if (accuracy := matrix.mean_accuracy(matrix.now)) is not None:
-                    name = f"accuracy_per_mb/eval_phase/{stream}_stream"
                     self.publish(strategy, {name: accuracy / megabytes}, matrix.now + 1)
+                    self._logged.add(name)
+                elif name in self._logged:
+                    self.publish(strategy, {name: math.nan}, matrix.now + 1)

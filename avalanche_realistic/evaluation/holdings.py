@@ -33,7 +33,8 @@ from avalanche_realistic.evaluation.exemplars import (
 )
 from avalanche_realistic.evaluation.places import MISSING, Place, UserCode
 from avalanche_realistic.models.classifier import Classifier
-from avalanche_realistic.state.cache import FeatureCache, raw_bytes
+from avalanche_realistic.state.cache import FeatureCache
+from avalanche_realistic.state.fingerprint import raw_bytes
 
 # Python numbers are settings, and free, up to these sizes.
 _FREE_IN_A_VARIABLE = 64 * NUMBER_BYTES

@@ -27,29 +27,38 @@ class AccuracyMatrix:
     """Row t holds the scores after training the task ``trained[t]``.
 
     A metric is ``None`` where a score that it needs was never measured.
+
+    :ivar is_shared: Whether all tasks have one test set, which is then the only column.
+    :ivar untested: The tasks whose test experience is empty. They count towards no metric.
     """
 
     trained: list[int] = field(default_factory=list)
     scores: dict[tuple[int, int], Score] = field(default_factory=dict)
     scores_unseen: bool = False
+    is_shared: bool = False
+    untested: set[int] = field(default_factory=set)
 
     @property
     def now(self) -> int:
+        """The present row."""
         return len(self.trained) - 1
 
     def seen(self, row: int) -> list[int]:
-        return list(dict.fromkeys(self.trained[: row + 1]))
+        """The columns that count after that row's task."""
+        trained = dict.fromkeys(self.trained[: row + 1])
+        return [0] if self.is_shared else [task for task in trained if task not in self.untested]
 
     def accuracy(self, row: int, task: int) -> float | None:
         """R[row, task]. For a task not yet trained, the zero-shot accuracy within its classes."""
         if (score := self.scores.get((row, task))) is None:
             return None
-        if task in self.trained[: row + 1]:
+        if self.is_shared or task in self.trained[: row + 1]:
             return score.accuracy
         return score.within_task if self.scores_unseen else None
 
     def rows(self) -> list[list[float | None]]:
-        tasks = range(max((task for _, task in self.scores), default=-1) + 1)
+        """The matrix R, with ``None`` for what was not measured."""
+        tasks = range(max([-1, *self.untested, *(task for _, task in self.scores)]) + 1)
         return [[self.accuracy(row, task) for task in tasks] for row in range(self.now + 1)]
 
     def mean_accuracy(self, row: int) -> float | None:
@@ -67,10 +76,11 @@ class AccuracyMatrix:
         self, reference: Sequence[float] | None = None
     ) -> dict[str, dict[int, float | None]]:
         """The present value of each metric, for each task that it is defined on."""
-        seen = self.seen(self.now)
+        seen = [] if self.is_shared else self.seen(self.now)
         first = {task: self.trained.index(task) for task in seen}
         old = [task for task in seen if first[task] < self.now]
         unseen = [task for row, task in self.scores if row == self.now and task not in first]
+        unseen = [] if self.is_shared else unseen
         latest = {task: self.scores.get((self.now, task)) for task in seen}
         drops = {task: self._change(task, range(first[task], self.now)) for task in old}
         learned = {task: self.accuracy(first[task], task) for task in seen}
@@ -90,6 +100,7 @@ class AccuracyMatrix:
     def summary(self, reference: Sequence[float] | None = None) -> dict[str, float | None]:
         """The present value of each metric, as a mean over tasks."""
         means = {name: _mean(tasks.values()) for name, tasks in self.per_task(reference).items()}
+        means["last_accuracy"] = self.mean_accuracy(self.now)
         means["average_accuracy"] = _mean(map(self.mean_accuracy, range(self.now + 1)))
         means["sample_weighted_accuracy"] = None
         if means["last_accuracy"] is not None:

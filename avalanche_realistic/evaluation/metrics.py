@@ -1,18 +1,23 @@
 """The accuracy matrix as an Avalanche metric."""
 
+import math
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
-from avalanche.evaluation.metric_utils import stream_type
 from torch import Tensor
 
-from avalanche_realistic.benchmarks.experiences import classes_of
+from avalanche_realistic.benchmarks.experiences import classes_of, stream_name
+from avalanche_realistic.benchmarks.tasks import Record, TaskTracker, known_task
 from avalanche_realistic.evaluation.matrix import AccuracyMatrix, Score
+from avalanche_realistic.evaluation.observer import retract
 from avalanche_realistic.evaluation.table import Table
+from avalanche_realistic.ops.devices import to_device
+from avalanche_realistic.strategy import Strategy
 
 
 def continual_metrics(reference: Sequence[float] | None = None) -> list["ContinualMetrics"]:
@@ -29,7 +34,7 @@ def count_hits(logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
     """For each of a task's classes: its samples, and their hits overall, within and on the task."""
     if (short := int(classes[-1]) + 1 - logits.shape[1]) > 0:
         logits = F.pad(logits, (0, short), value=-torch.inf)
-    classes = classes.to(logits.device, non_blocking=True)
+    classes = to_device(classes, logits.device)
     predicted, within = logits.argmax(1), classes[logits[:, classes].argmax(1)]
     in_task = (predicted[:, None] == classes).any(1)
     hits = torch.stack(
@@ -40,7 +45,12 @@ def count_hits(logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
 
 
 class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
-    """Keeps one :class:`AccuracyMatrix` for each stream that is evaluated."""
+    """Keeps one :class:`AccuracyMatrix` for each stream that is evaluated.
+
+    A metric that was logged before, and cannot be computed now, is logged as NaN.
+
+    :ivar evaluated: The streams of the latest evaluation.
+    """
 
     def __init__(self, reference: Sequence[float] | None = None) -> None:
         super().__init__()
@@ -48,80 +58,111 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
         self.reset()
 
     def reset(self) -> None:
-        self.trained: list[int] = []
-        self.task_classes: dict[int, list[int]] = {}
+        self.tasks = TaskTracker()
+        self.trained: list[int] = []  # the column of each task
         self.matrices: dict[str, AccuracyMatrix] = {}
         self.evaluated: set[str] = set()
+        self._logged: dict[str, set[str]] = {}
 
     def result(self) -> dict[str, AccuracyMatrix]:
         return self.matrices
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values that JSON can hold."""
+        """All that the metrics have measured, in values that JSON can hold."""
         streams = {
-            name: [matrix.scores_unseen, list(matrix.scores.items())]
-            for name, matrix in self.matrices.items()
+            name: [m.scores_unseen, list(m.scores.items()), m.is_shared, sorted(m.untested)]
+            for name, m in self.matrices.items()
         }
-        classes = list(self.task_classes.items())
-        return {"trained": self.trained, "classes": classes, "streams": streams}
+        logged = {stream: sorted(names) for stream, names in self._logged.items()}
+        return {"tasks": deepcopy(self.tasks.records), "streams": streams, "logged": logged}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.trained, self.task_classes = list(state["trained"]), dict(state["classes"])
-        self.matrices = {
-            name: AccuracyMatrix(self.trained, {(r, t): Score(*s) for (r, t), s in scores}, unseen)
-            for name, (unseen, scores) in state["streams"].items()
-        }
+        """Restore :meth:`state_dict`, also from format version 1."""
+        if "tasks" not in state:
+            classes = dict(state["classes"])
+            tasks = [known_task(position, classes[position]) for position in state["trained"]]
+            streams = {name: [*saved, False, []] for name, saved in state["streams"].items()}
+            state = {"tasks": tasks, "streams": streams, "logged": {}}
+        self.start_after(state["tasks"])
+        self._logged = {stream: set(names) for stream, names in state["logged"].items()}
+        for name, (unseen, scores, is_shared, untested) in state["streams"].items():
+            scores = {(row, task): Score(*score) for (row, task), score in scores}
+            self.matrices[name] = AccuracyMatrix(
+                self.trained, scores, unseen, is_shared, {*untested}
+            )
 
-    def before_training_exp(self, strategy: Any) -> None:
-        # The pieces of an online stream share the row of the task that they were cut from.
-        experience = getattr(strategy.experience, "origin_experience", None) or strategy.experience
-        task = experience.logging().current_experience
-        if self.reference is not None and task >= len(self.reference):
-            raise ValueError(f"The reference has no accuracy for the task {task}.")
-        if self.trained[-1:] != [task]:
-            self.trained.append(task)
-            self.task_classes[task] = classes_of(experience)
+    def start_after(self, tasks: list[Record]) -> None:
+        """Begin anew with a model that has learned these tasks, at unknown scores."""
+        self.reset()
+        self.tasks.records = deepcopy(tasks)
+        self.trained += [record["column"] for record in tasks]
+
+    def before_training_exp(self, strategy: Strategy) -> None:
+        self._task = self.tasks.start(strategy.experience)
+        if self._task.begins:
+            self.trained.append(column := self.tasks.records[-1]["column"])
+            if self.reference is not None and column >= len(self.reference):
+                raise ValueError(f"The reference has no accuracy for the task {column}.")
         for matrix in self.matrices.values():  # scores of this row predate the coming training
-            matrix.scores = {k: s for k, s in matrix.scores.items() if k[0] != matrix.now}
+            if not self._task.begins:
+                matrix.scores = {k: s for k, s in matrix.scores.items() if k[0] != matrix.now}
+        retract(strategy, (name for names in self._logged.values() for name in names))
 
-    def before_eval(self, strategy: Any) -> None:
+    def after_training_exp(self, strategy: Strategy) -> None:
+        self.tasks.end(self._task)
+
+    def before_eval(self, strategy: Strategy) -> None:
         self.evaluated = set()
 
-    def before_eval_exp(self, strategy: Any) -> None:
-        trained = self.task_classes.get(strategy.experience.current_experience, [])
-        self._classes = torch.tensor(sorted({*trained, *classes_of(strategy.experience)}))
-        self._counts = torch.zeros(len(self._classes), 4, dtype=torch.long, device=strategy.device)
+    def before_eval_exp(self, strategy: Strategy) -> None:
+        self._tested = self.tasks.tested(strategy.experience)
+        number = self._tested.number
+        trained = [] if number is None else self.tasks.records[number]["classes"]
+        classes = sorted({*trained, *classes_of(strategy.experience)})
+        self._classes = torch.tensor(classes, dtype=torch.long)
+        self._counts = torch.zeros(len(classes), 4, dtype=torch.long, device=strategy.device)
 
-    def after_eval_iteration(self, strategy: Any) -> None:
+    def after_eval_iteration(self, strategy: Strategy) -> None:
         self._counts += count_hits(strategy.mb_output, strategy.mb_y, self._classes)
 
-    def after_eval_exp(self, strategy: Any) -> None:
+    def after_eval_exp(self, strategy: Strategy) -> None:
+        if not self.trained:
+            return
+        self.evaluated.add(stream := stream_name(strategy.experience))
+        matrix = self.matrices.setdefault(stream, AccuracyMatrix(self.trained))
+        if (column := self._tested.column) is None:
+            return
+        if self._tested.is_shared != matrix.is_shared:  # the columns would mean something else
+            matrix.scores, matrix.is_shared = {}, self._tested.is_shared
         counts = self._counts.cpu().double()
-        counts = counts[counts[:, 0] > 0]
-        if not self.trained or not len(counts):
+        if not len(counts := counts[counts[:, 0] > 0]):
+            matrix.untested.add(column)
             return
         samples, right, within, _ = counts.sum(0).tolist()
         discrimination = float((counts[:, 3] / counts[:, 0]).mean())
-        stream = stream_type(strategy.experience)
-        matrix = self.matrices.setdefault(stream, AccuracyMatrix(self.trained))
         matrix.scores_unseen = getattr(strategy.model, "scores_unseen", False)
-        matrix.scores[matrix.now, strategy.experience.current_experience] = Score(
+        matrix.scores[matrix.now, column] = Score(
             right / samples, within / samples, discrimination, int(samples)
         )
-        self.evaluated.add(stream)
 
-    def after_eval(self, strategy: Any) -> list[MetricValue]:
-        values: dict[str, Any] = {}
+    def _values(self, stream: str) -> dict[str, float | Table | None]:
+        matrix, where = self.matrices[stream], f"eval_phase/{stream}_stream"
+        values: dict[str, float | Table | None] = {
+            f"{name}/{where}": mean for name, mean in matrix.summary(self.reference).items()
+        }
+        for name, tasks in matrix.per_task(self.reference).items():
+            values |= {f"{name}/{where}/Exp{task:03}": v for task, v in tasks.items()}
+        rows = matrix.rows()
+        values[f"accuracy_matrix/{where}"] = Table(
+            ["after", *(f"task {task + 1}" for task in range(len(rows[0])))],
+            [[index + 1, *row] for index, row in enumerate(rows)],
+        )
+        return values
+
+    def after_eval(self, strategy: Strategy) -> list[MetricValue]:
+        values: dict[str, object] = {}
         for stream in sorted(self.evaluated):
-            matrix, where = self.matrices[stream], f"eval_phase/{stream}_stream"
-            for name, mean in matrix.summary(self.reference).items():
-                values[f"{name}/{where}"] = mean
-            for name, tasks in matrix.per_task(self.reference).items():
-                values |= {f"{name}/{where}/Exp{task:03}": v for task, v in tasks.items()}
-            rows = matrix.rows()
-            values[f"accuracy_matrix/{where}"] = Table(
-                ["after", *(f"task {task + 1}" for task in range(len(rows[0])))],
-                [[index + 1, *row] for index, row in enumerate(rows)],
-            )
-        step = len(self.trained)
-        return [MetricValue(self, name, v, step) for name, v in values.items() if v is not None]
+            known = {name: v for name, v in self._values(stream).items() if v is not None}
+            values |= dict.fromkeys(sorted(self._logged.get(stream, ())), math.nan) | known
+            self._logged[stream] = set(known)
+        return [MetricValue(self, name, v, len(self.trained)) for name, v in values.items()]

@@ -2,37 +2,27 @@
 
 import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
-from torch import nn
 
 from avalanche_realistic.benchmarks import Benchmark
+from avalanche_realistic.evaluation import ComputeBudgetPlugin
 from avalanche_realistic.models import parallel
 from avalanche_realistic.plugins import load_state, save_state
 from avalanche_realistic.plugins.core.checkpoint import restore, state_of
 from avalanche_realistic.plugins.core.method import method_of
+from avalanche_realistic.plugins.core.optimizers import optimizer_state, restore_optimizer
 from avalanche_realistic.state import tensor_file
+from avalanche_realistic.strategy import Strategy
 
 STATE, PREVIOUS, EPOCH = (f"{name}.safetensors" for name in ("state", "previous", "epoch"))
 
 
-def _owners(strategy: Any) -> Iterator[tuple[str, Any]]:
-    """Every plugin and module that declares ``in_progress`` attributes, under a stable name."""
-    plugin = method_of(strategy)
-    named = [(type(other).__name__, other) for other in strategy.plugins]
-    named += [
-        *plugin.model.named_modules(prefix="model"),
-        *plugin.state.named_modules(prefix="state"),
-    ]
-    return ((name, owner) for name, owner in named if getattr(owner, "in_progress", ()))
-
-
-def _is_modules(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(next(iter(value.values()), None), nn.Module)
+def _flop_counters(strategy: Strategy) -> list[ComputeBudgetPlugin]:
+    return [plugin for plugin in strategy.plugins if isinstance(plugin, ComputeBudgetPlugin)]
 
 
 class Checkpoints(SupervisedPlugin):
@@ -55,7 +45,7 @@ class Checkpoints(SupervisedPlugin):
         self._damaged: Path | None = None
         self.resumed_seconds = 0.0
 
-    def load(self, strategy: Any) -> Any:
+    def load(self, strategy: Strategy) -> Any:
         """Restore the newest whole checkpoint of a finished task, and return its record."""
         for path in (self.folder / STATE, self.folder / PREVIOUS):
             try:
@@ -72,7 +62,7 @@ class Checkpoints(SupervisedPlugin):
         for reads, counts in zip(self._reads, saved, strict=True):
             reads.copy_(counts)
 
-    def save(self, strategy: Any, record: Any) -> None:
+    def save(self, strategy: Strategy, record: Any) -> None:
         if not (self.enabled and parallel.is_main()):
             return
         state = self.folder / STATE
@@ -82,10 +72,12 @@ class Checkpoints(SupervisedPlugin):
         save_state(strategy, state, {"record": record, "reads": self._reads})
         (self.folder / EPOCH).unlink(missing_ok=True)
 
-    def before_train_dataset_adaptation(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_train_dataset_adaptation(
+        self, strategy: Strategy, *args: object, **kwargs: object
+    ) -> None:
         self._started = self._saved = time.perf_counter()
 
-    def before_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training_epoch(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         clock, path = strategy.clock, self.folder / EPOCH
         if clock.train_exp_epochs >= strategy.train_epochs:  # the epochs before resuming count
             strategy.stop_training()
@@ -102,22 +94,12 @@ class Checkpoints(SupervisedPlugin):
                 tensor_file.write(path, self._epoch_state(strategy))
             self._saved = time.perf_counter()
 
-    def _epoch_state(self, strategy: Any) -> dict[str, Any]:
-        def plain(value: Any) -> Any:
-            return {k: m.state_dict() for k, m in value.items()} if _is_modules(value) else value
-
+    def _epoch_state(self, strategy: Strategy) -> dict[str, Any]:
         optimizer, device = strategy.optimizer, torch.get_device_module(strategy.device)
         return {
             **state_of(strategy),
-            "in progress": {
-                name: {
-                    attribute: plain(getattr(owner, attribute)) for attribute in owner.in_progress
-                }
-                for name, owner in _owners(strategy)
-            },
-            "optimizer": {
-                n: optimizer.state.get(p, {}) for n, p in strategy.model.named_parameters()
-            },
+            "compute": [counter.progress() for counter in _flop_counters(strategy)],
+            "optimizer": optimizer_state(optimizer, method_of(strategy).training.parameters()),
             "rates": [group["lr"] for group in optimizer.param_groups],
             "random": [torch.get_rng_state(), getattr(device, "get_rng_state", lambda: None)()],
             "device": strategy.device.type,
@@ -125,22 +107,20 @@ class Checkpoints(SupervisedPlugin):
             "seconds": time.perf_counter() - self._started,
         }
 
-    def _restore_epoch(self, strategy: Any, state: dict[str, Any]) -> None:
+    def _restore_epoch(self, strategy: Strategy, state: dict[str, Any]) -> None:
         if state["clock"]["train_exp_counter"] != strategy.clock.train_exp_counter:
             return
         restore(strategy, state, self.folder / EPOCH)
-        method_of(strategy).sync_optimizer(strategy)
-        for name, owner in _owners(strategy):
-            for attribute, value in state["in progress"][name].items():
-                if _is_modules(held := getattr(owner, attribute)):
-                    for key, module in held.items():
-                        module.load_state_dict(value[key])
-                else:
-                    setattr(owner, attribute, value)
-        optimizer = strategy.optimizer
-        for name, parameter in strategy.model.named_parameters():
-            saved = state["optimizer"][name].items()
-            optimizer.state[parameter] = {k: v.cpu() if k == "step" else v for k, v in saved}
+        training, optimizer = method_of(strategy).training, strategy.optimizer
+        training.sync_optimizer(strategy)
+        restore_optimizer(optimizer, training.parameters(), state["optimizer"])
+        counts = (
+            state["compute"]
+            if "compute" in state
+            else [state["in progress"]["ComputeBudgetPlugin"]]
+        )
+        for counter, progress in zip(_flop_counters(strategy), counts, strict=True):
+            vars(counter).update(progress)
         for group, rate in zip(optimizer.param_groups, state["rates"], strict=True):
             group["lr"] = rate
         on_host, on_device = state["random"]

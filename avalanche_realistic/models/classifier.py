@@ -2,70 +2,90 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from avalanche_realistic.models import parallel
-from avalanche_realistic.models.backbone import extract, freeze_own_head
-from avalanche_realistic.models.execution import execution_of, in_pieces
+from avalanche_realistic.models.backbone import Backbone, as_backbone
+from avalanche_realistic.models.execution import in_chunks
+from avalanche_realistic.models.heads import Head, LinearHead
+from avalanche_realistic.models.passes import Output, PassContext, context_of
+from avalanche_realistic.models.patching import norms_for
+from avalanche_realistic.models.pixels import LARGEST_NORMALISED, PixelRange
 from avalanche_realistic.models.preprocess import Preprocessor
-from avalanche_realistic.state.cache import FeatureCache, fingerprint
 from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.state.fingerprint import fingerprint
 
-T = TypeVar("T")
-
-
-class Memo:
-    """Work that a model may reuse during one pass in which its weights stand still.
-
-    A plugin lends it to the model for each call of that pass. Any other call starts from
-    nothing, so no value can outlive the weights that it came from.
-
-    :ivar task: In a task-aware pass, the images' task, by its place in the order of training.
-    :ivar shared: Whether every process makes the same calls, so that they can share the work.
-    :ivar last: What the latest call leaves for the plugin's loss, such as its features.
-    """
-
-    def __init__(
-        self, cache: FeatureCache | None = None, task: int | None = None, shared: bool = False
-    ) -> None:
-        self.cache, self.task, self.shared = cache, task, shared
-        self.last: dict[str, Any] = {}
-        self._values: dict[str, Any] = {}
-
-    def once(self, name: str, compute: Callable[[], T]) -> T:
-        if name not in self._values:
-            self._values[name] = compute()
-        return self._values[name]
+__all__ = ["Classifier", "Output", "PassContext"]
+HeadT = TypeVar("HeadT", bound=Head)
 
 
-class Classifier(Stateful):
-    """Images in, logits by class id out. The user's model is ``backbone``.
+class Classifier(Stateful, Generic[HeadT]):
+    """Images in, logits by class id out.
 
+    A pass has three steps: ``prepare``, :meth:`encode` and :meth:`classify`. Most methods need
+    to override at most the last two.
+
+    :param backbone: The user's network.
+    :param head: Maps features to logits, and grows with the classes.
     :param frozen: Whether the backbone stays as it is, normalisation statistics included.
+    :ivar encoder: The :class:`Backbone` interface to the user's network.
+    :ivar aligned_head: A copy of the head that was refitted after the task, and predicts for it.
+    :ivar paper_start: Whether new heads and adapters start as in the method's paper.
     """
 
     prepare: Preprocessor
+    aligned_head: Head | None
+    paper_start: bool
     scores_unseen = False  # whether the logits of classes not yet learned mean anything
-    as_pretrained = False  # whether Google's ViTs get normalised pixels, unlike in the papers
 
-    def __init__(self, backbone: nn.Module, head: Any, frozen: bool = True) -> None:
+    def __init__(self, backbone: nn.Module, head: HeadT, frozen: bool = True) -> None:
         super().__init__()
-        self.backbone: Any = backbone
-        self.head, self.frozen = head, frozen
-        self.memo: Memo | None = None
-        if frozen:
-            backbone.requires_grad_(False).zero_grad()
-            return
-        freeze_own_head(backbone)
+        self.backbone, self.head, self.frozen = backbone, head, frozen
+        self.encoder: Backbone = as_backbone(backbone)
+        self.aligned_head = None
+        self.declare("bookkeeping", paper_start=True)
+        for unused in [backbone] if frozen else self.encoder.own_heads:
+            unused.requires_grad_(False).zero_grad()
         weights = list(backbone.parameters())
-        if weights and not any(weight.requires_grad for weight in weights):
+        if weights and not frozen and not any(weight.requires_grad for weight in weights):
             raise ValueError(
                 "This method trains the backbone, but found no trainable weight in it. Another "
                 "method may have frozen it: call model.requires_grad_(True)."
             )
+
+    def encode(self, view: Tensor) -> Tensor:
+        """The features of prepared images."""
+        return self.encoder.features(view)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """The logits of features, by class id."""
+        if self.aligned_head is not None and self.aligned_head.classes and not self.training:
+            return self.aligned_head(features)
+        return self.head(features)
+
+    def run(self, images: Tensor, context: PassContext) -> Output:
+        """The whole pass over images that ``prepare.as_floats`` has been through."""
+        if self._encoding_is_fixed(images, context):
+            features = self.frozen_features(images, context)
+            return Output(self.classify(features), features, images)
+        view = self.prepare(images)
+        features = self.by_rows(lambda rows: self.encode(view[rows]), view, context, chunks=False)
+        return Output(self.classify(features), features, view)
+
+    def start_task(self, classes: list[int]) -> None:
+        """Grow for a task of these classes. This reads no data, so it also serves for sizing."""
+        if type(self.head) is LinearHead:  # a random head takes thousands of steps to wash out
+            self.head.starts_at_zero = self.frozen and not self.paper_start
+        self.head.start_task(classes)
+
+    def train_old_classes(self) -> None:
+        """Let old classes learn in later tasks too, because their images will be replayed."""
+        if isinstance(self.head, LinearHead):
+            self.head.train_old = True
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -84,62 +104,98 @@ class Classifier(Stateful):
             self.train(training)
 
     def forward(self, images: Tensor) -> Tensor:
-        memo, self.memo = self.memo or Memo(), None
-        return self.logits(images, memo)
+        if (context := context_of(images, self)) is None:
+            context = PassContext()
+            self._check_direct_input(images)
+        with norms_for(self, images):
+            output = self.run(self.prepare.as_floats(images), context)
+        return output.as_tensor() if self.training else output.logits
 
-    def logits(self, images: Tensor, memo: Memo) -> Tensor:
-        return self.head(self.features(images, memo))
+    def _check_direct_input(self, images: Tensor) -> None:
+        """Callers may pass noise on purpose, so only pixels up to 255 for [0, 1] are refused."""
+        if self.training or images.is_meta or torch.compiler.is_compiling() or not len(images):
+            return
+        if (found := PixelRange.of(images)).high > LARGEST_NORMALISED:
+            self.prepare.check(found, 0)
 
-    def features(self, images: Tensor, memo: Memo) -> Tensor:
-        """What the head reads."""
-        if self.frozen and not (self.prepare.augments or images.requires_grad):
-            return self.frozen_features(images, memo)
-        view = self.prepare(images)
-        features = self.by_rows(lambda rows: self.encode(view[rows]), view, memo, pieces=False)
-        memo.last = {"view": view, "features": features}
-        return features
+    def by_rows(
+        self,
+        compute: Callable[[slice], Tensor],
+        batch: Tensor,
+        context: PassContext,
+        chunks: bool = True,
+    ) -> Tensor:
+        """``compute`` over the rows of a batch, of which each process takes its share.
 
-    def encode(self, prepared: Tensor) -> Tensor:
-        """The backbone's features of prepared images."""
-        return extract(self.backbone, prepared)
+        :param chunks: Whether rows are independent, so that a CPU may take a few at a time.
+        """
+        if context.shared and parallel.processes() > 1:
+            return parallel.sharded(compute, len(batch), self.backbone)
+        side = (self.prepare.spec.size or batch.shape)[-1]
+        return in_chunks(compute, batch, side) if chunks else compute(slice(None))
 
     def encoder_parts(self) -> list[nn.Module]:
-        """The modules that :meth:`encode` depends on."""
-        return [self.backbone]
+        """The modules that :meth:`encode` depends on.
 
-    def frozen_features(self, images: Tensor, memo: Memo) -> Tensor:
-        """:meth:`encode` of the unaugmented images, from the cache if the memo has one."""
-        return self.cached_features(self.prepare.own(images), memo)
+        Features are cached only if the class that defines ``encode`` defines this too.
+        """
+        return [self.encoder.image_encoder]
+
+    def _can_cache(self) -> bool:
+        definer = next(kind for kind in type(self).__mro__ if "encode" in vars(kind))
+        return self.frozen and "encoder_parts" in vars(definer) and "encode" not in vars(self)
+
+    def _encoding_is_fixed(self, images: Tensor, context: PassContext) -> bool:
+        def only_head_learns() -> bool:
+            heads = {*self.head.parameters(), *(self.aligned_head or self.head).parameters()}
+            return all(weight in heads for weight in self.parameters() if weight.requires_grad)
+
+        if self.prepare.augments or images.requires_grad or not self._can_cache():
+            return False
+        return not torch.is_grad_enabled() or context.once("only head learns", only_head_learns)
+
+    def frozen_features(self, images: Tensor, context: PassContext) -> Tensor:
+        """The features of unaugmented images, without gradients, from the cache where possible."""
+        return self.cached_features(self.prepare.apply_custom(images), context)
 
     @torch.no_grad()
-    def cached_features(self, images: Tensor, memo: Memo) -> Tensor:
+    def cached_features(self, images: Tensor, context: PassContext) -> Tensor:
         """The same, for images that have been through the user's own function already."""
 
         def compute(batch: Tensor) -> Tensor:
             def encode(rows: slice) -> Tensor:
                 return self.encode(self.prepare.standard(batch[rows], augment=False))
 
-            return self.by_rows(encode, batch, Memo())
+            return self.by_rows(encode, batch, PassContext())
 
         def fetch(rows: slice) -> Tensor:
-            if memo.cache is None:
+            key = context.once("encoder key", lambda: self._cache_key(images, context, compute))
+            if context.cache is None or key is None:
                 return compute(images[rows])
-            prepare, precision = self.prepare, execution_of(self.backbone).precision
-            recipe = prepare.spec, prepare.transforms.for_testing(), prepare.raw, precision
-            weights = memo.once("weights", lambda: fingerprint(*self.encoder_parts(), extra=recipe))
-            return memo.cache.fetch(weights, images[rows], compute)
+            return context.cache.fetch(key, images[rows], compute)
 
-        return self.by_rows(fetch, images, memo, pieces=False)
+        return self.by_rows(fetch, images, context, chunks=False)
 
-    def by_rows(
-        self, compute: Callable[[slice], Tensor], batch: Tensor, memo: Memo, pieces: bool = True
-    ) -> Tensor:
-        """``compute`` over a batch, in the shares of the processes.
+    def _cache_key(
+        self, images: Tensor, context: PassContext, compute: Callable[[Tensor], Tensor]
+    ) -> bytes | None:
+        if context.cache is None or not self._can_cache():
+            return None
+        parts, prepare = self.encoder_parts(), self.prepare
+        if self.training and any(w.requires_grad for part in parts for w in part.parameters()):
+            return None
 
-        :param pieces: Whether rows are independent, so that a CPU may take a few at a time.
-        """
-        size = len(batch)
-        if memo.shared and parallel.processes() > 1:
-            return parallel.sharded(compute, size, self.backbone)
-        side = (self.prepare.spec.size or batch.shape)[-1]
-        return in_pieces(compute, batch, side) if pieces else compute(slice(0, size))
+        def probe() -> Tensor:
+            with _disable_current_modes():  # a FLOP counter must not see what only a cache costs
+                noise = torch.rand(1, *images.shape[1:], generator=torch.Generator().manual_seed(0))
+                return compute(noise.to(images))
+
+        pixels = prepare.spec.size, prepare.spec.channels, prepare.transforms.for_testing()
+        normalisation = [list(values or ()) for values in (prepare.mean, prepare.std)]
+        encode = type(self).encode
+        recipe = pixels, normalisation, prepare.raw, self.encoder.execution.precision
+        seen = fingerprint(*parts, extra=(recipe, encode.__module__, encode.__qualname__))
+        is_users = not encode.__module__.startswith("avalanche_realistic.")
+        return context.cache.encoder_key(
+            seen._replace(has_users_code=seen.has_users_code or is_users), probe
+        )

@@ -1,15 +1,13 @@
-"""How a backbone's passes are carried out: number format, compilation and checkpointing.
-
-The choice is an attribute of the backbone, so that its copies, such as teachers, share it.
-"""
+"""How a backbone's passes are carried out: number format, compilation and checkpointing."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, wraps
-from typing import Any, Literal
+from functools import cache
+from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
@@ -18,7 +16,7 @@ from avalanche_realistic.messages import require_one_of
 from avalanche_realistic.ops.linear import fast_linears
 
 Pass = Callable[..., Tensor]
-Tap = Callable[[int, Tensor], None]
+_compiled = cache(torch.compile)
 
 
 @dataclass(frozen=True)
@@ -39,44 +37,36 @@ class Execution:
     def __post_init__(self) -> None:
         require_one_of("precision", self.precision, ("float32", "bfloat16"))
 
+    def in_precision(self, function: Pass, inputs: Tensor, *arguments: object) -> Tensor:
+        """Call ``function(inputs, ...)`` in the chosen number format, and widen its result."""
+        if self.precision == "float32":
+            return function(inputs, *arguments)
+        with torch.autocast(inputs.device.type, torch.bfloat16):
+            return function(inputs, *arguments).float()
 
-def execution_of(backbone: Any) -> Execution:
-    return getattr(backbone, "execution", None) or Execution()
+    def compiled(self, function: Pass) -> Pass:
+        """The function, compiled if that was chosen and no FLOP counter is watching."""
+        return _compiled(function) if self.compile and not is_in_torch_dispatch_mode() else function
+
+    def run_block(self, function: Pass, block: nn.Module, x: Tensor, *arguments: object) -> Tensor:
+        """Compute one transformer block as ``function(block, x, ...)``."""
+
+        def plain(*arguments: object) -> Tensor:
+            with fast_kernels(x):
+                return function(*arguments)
+
+        run = self.compiled(function) if self.compile else plain
+        if self.checkpointing and torch.is_grad_enabled():
+            return checkpoint(run, block, x, *arguments, use_reentrant=False)
+        return run(block, x, *arguments)
 
 
-def recomputes(backbone: Any) -> bool:
-    """Whether checkpointing is on, by our switch or by timm's."""
-    return execution_of(backbone).checkpointing or getattr(backbone, "grad_checkpointing", False)
-
-
-def backbone_pass(function: Pass) -> Pass:
-    """Run ``function(backbone, ...)`` in the backbone's precision, and widen the result."""
-
-    @wraps(function)
-    def run(backbone: Any, *arguments: Any) -> Tensor:
-        if execution_of(backbone).precision == "float32":
-            return function(backbone, *arguments)
-        with torch.autocast(next(backbone.parameters()).device.type, torch.bfloat16):
-            return function(backbone, *arguments).float()
-
-    return run
-
-
-def full_precision(tensor: Tensor) -> Any:
+def full_precision(tensor: Tensor) -> torch.autocast:
     """A context for statistics that are taken in the middle of a pass."""
     return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 
 
-_compiled = cache(torch.compile)
-
-
-def compiled(backbone: Any, function: Pass) -> Pass:
-    """The function, compiled if the backbone asks for it and no FLOP counter is watching."""
-    wanted = execution_of(backbone).compile and not is_in_torch_dispatch_mode()
-    return _compiled(function) if wanted else function
-
-
-def fast_kernels(sample: Tensor) -> Any:
+def fast_kernels(sample: Tensor) -> AbstractContextManager:
     """A context for transformer blocks on this tensor's device.
 
     cuDNN's attention is left out: it builds a plan for every new batch size and length.
@@ -88,23 +78,10 @@ def fast_kernels(sample: Tensor) -> Any:
     )
 
 
-def run_block(backbone: Any, function: Pass, block: Any, x: Tensor, *arguments: Any) -> Tensor:
-    """One transformer block of the backbone."""
-
-    def plain(*arguments: Any) -> Tensor:
-        with fast_kernels(x):
-            return function(*arguments)
-
-    run = compiled(backbone, function) if execution_of(backbone).compile else plain
-    if recomputes(backbone) and torch.is_grad_enabled():
-        return checkpoint(run, block, x, *arguments, use_reentrant=False)
-    return run(block, x, *arguments)
-
-
-def in_pieces(compute: Callable[[slice], Tensor], batch: Tensor, side: int) -> Tensor:
+def in_chunks(compute: Callable[[slice], Tensor], batch: Tensor, side: int) -> Tensor:
     """``compute`` over independent rows: on a CPU, as few at a time as stay in its cache.
 
-    :param side: Of the images as the backbone gets them.
+    :param side: The side of the images, as the backbone gets them.
     """
     size, rows = len(batch), 32 if side <= 64 else 8
     if not batch.is_cpu or (count := round(size / rows)) < 2:

@@ -1,16 +1,16 @@
 """Heads that grow with the classes, and give logits indexed by class id."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_realistic.ops.devices import constant, indices
+from avalanche_realistic.ops.devices import constant, indices, to_device
 from avalanche_realistic.state.declarations import GrowingRows, Stateful
 
 MASKED = -1e4  # the logit of a class that cannot be predicted: finite, so that losses are too
+UNSEEN = -1e3  # added to the logit of a class not yet learned: it is ranked, but never predicted
 
 
 def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:
@@ -25,22 +25,31 @@ def log_posteriors(densities: Tensor) -> Tensor:
     return scores.where(scores > knee, knee * (1 + (scores / knee).clamp(min=1).log() / 10))
 
 
+def widened(logits: Tensor, width: int) -> Tensor:
+    """The logits with at least ``width`` columns. Those that are added are masked."""
+    short = width - logits.shape[1]
+    return F.pad(logits, (0, short), value=MASKED) if short > 0 else logits
+
+
 def only_classes(logits: Tensor, classes: Sequence[int], labels: Tensor | None = None) -> Tensor:
     """Mask every class but ``classes`` and those among ``labels``."""
     hidden = torch.ones(logits.shape[1], dtype=torch.bool)
     hidden[list(classes)] = False
-    hidden = hidden.to(logits.device, non_blocking=True)
+    hidden = to_device(hidden, logits.device)
     return logits.masked_fill(hidden if labels is None else hidden.index_fill(0, labels, 0), MASKED)
 
 
 class Head(Stateful):
-    """A head's classes, in the order of its rows."""
+    """Maps features to logits by class id, and grows with the classes.
+
+    :ivar classes: The ids of the classes seen so far, in the order of the head's rows.
+    """
 
     classes: list[int]
 
     def __init__(self) -> None:
         super().__init__()
-        self.note(classes=[])
+        self.declare("bookkeeping", classes=[])
 
     def add_classes(self, classes: Sequence[int]) -> int:
         """Append those that are new, and return how many they are."""
@@ -48,19 +57,29 @@ class Head(Stateful):
         self.classes = self.classes + new
         return len(new)
 
+    def start_task(self, classes: Sequence[int]) -> None:
+        """Make room for the classes of a task. Those that the head has already keep their rows."""
+        self.add_classes(classes)
+
+    def end_task(self) -> None:
+        """Called when a task's training steps are over."""
+
     def rows_of(self, labels: Tensor) -> Tensor:
+        """The row of each label's class."""
         return (labels[:, None] == constant(self.classes, labels)).byte().argmax(1)
 
 
 class LinearHead(Head):
     """A linear layer with one row for each class seen.
 
-    :param train_old: Whether the rows of classes outside the current experience learn too.
+    :param train_old: Whether the rows of classes outside the current task learn too.
     :param bound: New weights are uniform within ± this, with a zero bias. By default both are
         drawn as in ``nn.Linear``.
+    :ivar starts_at_zero: Whether new rows are zero instead.
     """
 
     table: GrowingRows
+    starts_at_zero = False
 
     def __init__(
         self, width: int, *, bias: bool = True, train_old: bool = False, bound: float | None = None
@@ -69,18 +88,25 @@ class LinearHead(Head):
         self.width, self.train_old, self.bound = width, train_old, bound
         self.declare("parameter", table=GrowingRows("parameter", width + bias))
 
-    def open(self, classes: Sequence[int]) -> None:
-        """Start an experience: add the new classes, and let these classes' rows learn."""
+    def start_task(self, classes: Sequence[int]) -> None:
+        """Add the new classes, and let only these classes' rows learn, unless ``train_old``."""
+        if self.train_old and not len(self.table.fixed) and set(classes) <= set(self.classes):
+            return  # the optimizer keeps its state for the parameter
         old, bound = self.table(), self.width**-0.5 if self.bound is None else self.bound
         new = torch.empty(self.add_classes(classes), old.shape[1]).uniform_(-bound, bound)
         if self.bound is not None:
             new[:, self.width :] = 0
-        rows = torch.cat([old, new.to(old)])
+        rows = torch.cat([old, new.to(old) * (not self.starts_at_zero)])
         learning = set(self.classes if self.train_old else classes)
         fixed = [i for i, c in enumerate(self.classes) if c not in learning]
         live = [i for i, c in enumerate(self.classes) if c in learning]
         self.classes = [self.classes[i] for i in fixed + live]
         self.table.regroup(rows[fixed], rows[live])
+
+    def end_task(self) -> None:
+        """Make every row a parameter, so that whoever refits the head reaches the old classes."""
+        if len(self.table.fixed):
+            self.table.regroup(self.table.fixed[:0], self.table())
 
     def scores(self, features: Tensor) -> Tensor:
         """One column for each row."""
@@ -95,7 +121,7 @@ class LinearHead(Head):
 class CosineHead(LinearHead):
     """Cosines to one row for each class, times a fixed scale, or a learned one that starts at 1."""
 
-    scale: Any
+    scale: Tensor | float
 
     def __init__(self, width: int, train_old: bool = False, scale: float | None = None) -> None:
         super().__init__(width, bias=False, train_old=train_old)
@@ -117,15 +143,17 @@ class MeanHead(Head):
         super().__init__()
         self.declare("feature", sums=torch.zeros(0, width))
 
-    def open(self, classes: Sequence[int]) -> None:
+    def start_task(self, classes: Sequence[int]) -> None:
         self.sums = F.pad(self.sums, (0, 0, 0, self.add_classes(classes)))
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
-        self.sums.index_add_(0, self.rows_of(labels), features.to(self.sums))
+        """Add samples to their classes' means."""
+        self.sums.index_add_(0, self.rows_of(labels), features.detach().to(self.sums))
 
     def forward(self, features: Tensor) -> Tensor:
         return by_class_id(cosines(features, self.sums), self.classes)
 
 
 def cosines(rows: Tensor, others: Tensor) -> Tensor:
+    """The cosine of each of ``rows`` with each of ``others``."""
     return F.normalize(rows, dim=-1) @ F.normalize(others, dim=-1).T

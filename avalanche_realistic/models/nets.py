@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from avalanche_realistic.models.input_spec import InputSpec
+from avalanche_realistic.models.backbones.base import InputSpec
 
 _CIFAR_RESNET = InputSpec(None, 3, (0.5071, 0.4866, 0.4409), (0.2009, 0.1984, 0.2023))
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from avalanche_realistic.models.norms import batch_norms
+from avalanche_realistic.models.patching import batch_norms
 
 _calls = count()
 _sharding: list[bool] = []  # not empty while this process works on its own share
@@ -28,7 +28,7 @@ def is_main() -> bool:
     return processes() == 1 or dist.get_rank() == 0
 
 
-def require_whole_batches(loader: Any) -> None:
+def require_whole_batches(loader: object) -> None:
     if getattr(loader, "distributed_sampling", False):
         raise ValueError(
             "Every process must see the same batches, but another plugin's loader splits them. "
@@ -79,7 +79,7 @@ def sharded(compute: Callable[[slice], Tensor], total: int, backbone: nn.Module)
     def whole_batch(norm: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
         return _Gather.apply(inputs[0], rows, total) if norm.training else None
 
-    def own_share(norm: nn.Module, inputs: Any, output: Tensor) -> Tensor | None:
+    def own_share(norm: nn.Module, inputs: object, output: Tensor) -> Tensor | None:
         return output[rows].clone() if norm.training else None
 
     with ExitStack() as stack:

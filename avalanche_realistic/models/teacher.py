@@ -1,41 +1,43 @@
 """The model as the last task left it, and distillation from it."""
 
 from copy import deepcopy
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_realistic.models.backbone import extract
-from avalanche_realistic.models.execution import in_pieces
+from avalanche_realistic.models.backbone import as_backbone
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.execution import Execution, in_chunks
+from avalanche_realistic.models.heads import Head
 from avalanche_realistic.ops.devices import indices
 
 
 class Teacher(nn.Module):
-    """A fixed copy of a backbone and, if given, of a head. It reads prepared images."""
+    """A fixed copy of a backbone and, if one is given, of a head. It reads prepared images."""
 
-    def __init__(self, backbone: nn.Module, head: Any = None) -> None:
+    def __init__(self, backbone: nn.Module, head: Head | None, execution: Execution) -> None:
         super().__init__()
         self.backbone, self.head = deepcopy(backbone), deepcopy(head)
+        self.encoder = as_backbone(self.backbone, execution)
         self.eval()
 
-    def copy(self, model: Any) -> None:
+    def copy(self, model: Classifier) -> None:
+        """Take the model's present weights."""
         self.backbone.load_state_dict(model.backbone.state_dict())
         if self.head is not None:
             self.head.load_state_dict(model.head.state_dict())
 
     @torch.no_grad()
-    def features(self, prepared: Tensor) -> Tensor:
+    def features(self, view: Tensor) -> Tensor:
+        """The features of prepared images."""
         if self.training:  # norms then read the whole batch
-            return extract(self.backbone, prepared)
-        return in_pieces(
-            lambda rows: extract(self.backbone, prepared[rows]), prepared, prepared.shape[-1]
-        )
+            return self.encoder.features(view)
+        return in_chunks(lambda rows: self.encoder.features(view[rows]), view, view.shape[-1])
 
     @torch.no_grad()
-    def forward(self, prepared: Tensor) -> Tensor:
-        features = self.features(prepared)
+    def forward(self, view: Tensor) -> Tensor:
+        features = self.features(view)
         return features if self.head is None else self.head(features)
 
 

@@ -1,13 +1,12 @@
 """Small trainable additions to a frozen ViT: bottleneck adapters, and scale-and-shift."""
 
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from avalanche_realistic.models.backbones import vit
-from avalanche_realistic.models.execution import execution_of, recomputes
+from avalanche_realistic.models.backbones.base import Backbone, BlockEdit
+from avalanche_realistic.models.backbones.vit import TimmViT
 
 ADAPTER_SCALE = 0.1
 
@@ -27,15 +26,20 @@ class Adapter(nn.Module):
 
 
 class AdapterTuning(nn.Module):
-    """An adapter beside the MLP of every block."""
+    """An adapter beside the MLP of every block.
 
-    def __init__(self, model: Any, rank: int) -> None:
+    Calling it with the backbone and prepared images gives their adapted features.
+
+    :param rank: The width of each adapter's bottleneck.
+    """
+
+    def __init__(self, backbone: Backbone, rank: int) -> None:
         super().__init__()
-        self.adapters = nn.ModuleList(Adapter(model.embed_dim, rank) for _ in model.blocks)
+        self.adapters = nn.ModuleList(Adapter(backbone.width, rank) for _ in range(backbone.depth))
 
-    def forward(self, model: Any, images: Tensor) -> Tensor:
-        edits = {i: vit.BlockEdit(beside_mlp=adapter) for i, adapter in enumerate(self.adapters)}
-        return vit.class_token(model, images, edits)
+    def forward(self, backbone: Backbone, images: Tensor) -> Tensor:
+        edits = {i: BlockEdit(beside_mlp=adapter) for i, adapter in enumerate(self.adapters)}
+        return backbone.features(images, edits)
 
 
 class _ScaleShift(nn.Module):
@@ -44,30 +48,22 @@ class _ScaleShift(nn.Module):
         self.scale = nn.Parameter(1 + 0.02 * torch.randn(width))
         self.shift = nn.Parameter(0.02 * torch.randn(width))
 
-    def hook(self, layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def forward(self, layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
         return torch.addcmul(self.shift, output, self.scale)
 
 
 class ScaleShiftTuning(nn.Module):
-    """SSF (Lian et al., arXiv:2210.08823): a scale and a shift after every layer and norm."""
+    """SSF (Lian et al., arXiv:2210.08823): a scale and a shift after every layer and norm.
 
-    def __init__(self, model: Any) -> None:
+    It is called as :class:`AdapterTuning` is.
+    """
+
+    def __init__(self, backbone: TimmViT) -> None:
         super().__init__()
-        if recomputes(model) or execution_of(model).compile:
-            raise ValueError("SSF tuning works without checkpointing and compiling only.")
-        widths = (getattr(layer, "out_features", model.embed_dim) for layer in self._layers(model))
-        self.factors: Any = nn.ModuleList(map(_ScaleShift, widths))
+        self.factors = nn.ModuleList(_ScaleShift(width) for _, width in backbone.scalable_layers)
 
-    @staticmethod
-    def _layers(model: Any) -> list[nn.Module]:
-        layers = [model.patch_embed]
-        for block in model.blocks:
-            linear = [m for m in block.mlp.children() if isinstance(m, nn.Linear)]
-            layers += [block.norm1, block.attn.qkv, block.attn.proj, block.norm2, *linear]
-        return [*layers, model.norm]
-
-    def forward(self, model: Any, images: Tensor) -> Tensor:
+    def forward(self, backbone: TimmViT, images: Tensor) -> Tensor:
         with ExitStack() as hooks:
-            for layer, factors in zip(self._layers(model), self.factors, strict=True):
-                hooks.enter_context(layer.register_forward_hook(factors.hook))
-            return vit.class_token(model, images)
+            for (layer, _), factors in zip(backbone.scalable_layers, self.factors, strict=True):
+                hooks.enter_context(layer.register_forward_hook(factors.forward))
+            return backbone.features(images)

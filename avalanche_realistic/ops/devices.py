@@ -1,17 +1,24 @@
-"""Small values from the host, sent without waiting for a GPU to finish its queue."""
+"""Sending small values from the host without waiting for a GPU to finish its queue."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+# On Apple's GPUs, a copy that does not block may read a tensor that has been freed.
+ASYNCHRONOUS = ("cuda",)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on that device. Only a copy to CUDA does not block."""
+    return tensor.to(device, non_blocking=device.type in ASYNCHRONOUS)
+
 
 def constant(values: Sequence[float], like: Tensor) -> Tensor:
     """The values in the type, and on the device, of ``like``."""
-    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
+    return to_device(torch.tensor(values, dtype=like.dtype), like.device)
 
 
-def indices(values: Sequence[Any] | Tensor, into: Tensor) -> Tensor:
+def indices(values: Sequence[int] | Sequence[list[int]] | Tensor, into: Tensor) -> Tensor:
     """The values as an index on the device of ``into``."""
-    return torch.as_tensor(values, dtype=torch.long).to(into.device, non_blocking=not into.is_cpu)
+    return to_device(torch.as_tensor(values, dtype=torch.long), into.device)

@@ -11,7 +11,7 @@ from math import isqrt
 import torch
 from torch import Tensor
 
-from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.ops.precision import to_float64
 
 BAND = 512  # part of the checkpoint format
 
@@ -70,7 +70,7 @@ def pack(matrix: Tensor) -> Tensor:
 
 def trace(packed: Tensor) -> float:
     blocks = (_square(triangle, stop - start) for start, stop, _, triangle in _bands(packed))
-    return sum(float(wide(block.diagonal()).sum()) for block in blocks)
+    return sum(float(to_float64(block.diagonal()).sum()) for block in blocks)
 
 
 def solve(packed: Tensor, right: Tensor, ridge: float) -> Tensor | None:
@@ -80,18 +80,18 @@ def solve(packed: Tensor, right: Tensor, ridge: float) -> Tensor | None:
     """
     factor: list[tuple[int, int, Tensor, Tensor]] = []
     for start, stop, rectangle, triangle in _bands(packed):
-        left = wide(rectangle, copy=True)
+        left = to_float64(rectangle, copy=True)
         for begin, end, earlier, corner in factor:
             part = torch.addmm(left[:, begin:end], left[:, :begin], earlier.T, alpha=-1)
             left[:, begin:end] = torch.linalg.solve_triangular(corner, part.T, upper=False).T
-        block = _square(wide(triangle), stop - start).addmm_(left, left.T, alpha=-1)
+        block = _square(to_float64(triangle), stop - start).addmm_(left, left.T, alpha=-1)
         block.diagonal().add_(ridge)
         corner, failed = torch.linalg.cholesky_ex(block)
         if failed:
             return None
         factor.append((start, stop, left, corner))
 
-    x = wide(right, copy=True)
+    x = to_float64(right, copy=True)
     for start, stop, left, corner in factor:
         part = x[start:stop] - left @ x[:start]
         x[start:stop] = torch.linalg.solve_triangular(corner, part, upper=False)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from avalanche_realistic.ops import packed
-from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.ops.precision import to_float64
 
 _CHUNK = 1024
 
@@ -54,8 +54,8 @@ class RidgeProblem:
     dual: bool | None = None
 
     def __post_init__(self) -> None:
-        self.features, self.targets = wide(self.features), wide(self.targets)
-        self.projection = None if self.projection is None else wide(self.projection)
+        self.features, self.targets = to_float64(self.features), to_float64(self.targets)
+        self.projection = None if self.projection is None else to_float64(self.projection)
         width = (self.features if self.projection is None else self.projection).shape[1]
         if self.dual is None:
             self.dual = len(self.features) < width
@@ -86,9 +86,11 @@ class RidgeProblem:
         if not solutions:
             return [math.inf] * len(ridges)
         weights = self._weights(torch.cat(list(solutions.values()), dim=1))
-        parts = [expand(rows, self.projection) @ weights for rows in wide(features).split(_CHUNK)]
+        parts = [
+            expand(rows, self.projection) @ weights for rows in to_float64(features).split(_CHUNK)
+        ]
         scores = torch.cat(parts).unflatten(1, (len(solutions), -1))
-        errors = (scores - wide(targets)[:, None]).square().mean((0, 2))
+        errors = (scores - to_float64(targets)[:, None]).square().mean((0, 2))
         by_ridge = dict(zip(solutions, errors.tolist(), strict=True))
         return [by_ridge.get(ridge, math.inf) for ridge in ridges]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.ops.precision import to_float64
 
 _BAND = 128
 
@@ -23,10 +23,10 @@ def spectrum(columns: Tensor, floor: float) -> tuple[Tensor, Tensor]:
 def square_factor(columns: Tensor) -> Tensor:
     """At most as many columns as rows, in float64, with the same ``columns @ columns.T``."""
     if columns.shape[1] <= columns.shape[0]:
-        return wide(columns)
+        return to_float64(columns)
     side = len(columns)
-    moment = wide(columns.new_zeros(side, side))
-    for part in map(wide, columns.split(1024, dim=1)):
+    moment = to_float64(columns.new_zeros(side, side))
+    for part in map(to_float64, columns.split(1024, dim=1)):
         for start in range(0, side, _BAND):  # both factorisations read the lower triangle only
             stop = start + _BAND
             moment[start:stop, :stop] += part[start:stop] @ part[:stop].T

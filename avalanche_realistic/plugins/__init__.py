@@ -1,9 +1,12 @@
 """Methods, as plugins for Avalanche's ``Naive``."""
 
+from avalanche_realistic.benchmarks.tasks import Task
 from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.plugins.adapters.inflora import InfLoRAPlugin
 from avalanche_realistic.plugins.adapters.sd_lora import SDLoRAPlugin
+from avalanche_realistic.plugins.addons.alignment import AlignmentPlugin
+from avalanche_realistic.plugins.addons.rehearsal import RehearsalPlugin
 from avalanche_realistic.plugins.clip.moe_adapter import MoEAdapterPlugin
 from avalanche_realistic.plugins.clip.rapf import RAPFPlugin
 from avalanche_realistic.plugins.clip.zero_shot import ZeroShotPlugin
@@ -12,6 +15,7 @@ from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.patience import PatiencePlugin
 from avalanche_realistic.plugins.core.schedule import SchedulePlugin
 from avalanche_realistic.plugins.core.sizing import Plan, fit_to_budget
+from avalanche_realistic.plugins.core.stream import Streams, UnsupportedStream
 from avalanche_realistic.plugins.frozen.gaussian import GaussianPlugin
 from avalanche_realistic.plugins.frozen.ncm import NCMPlugin
 from avalanche_realistic.plugins.frozen.ranpac import RanPACPlugin
@@ -37,6 +41,7 @@ from avalanche_realistic.plugins.replay.wa import WAPlugin
 
 __all__ = [
     "APIPlugin",
+    "AlignmentPlugin",
     "BiCPlugin",
     "CodaPromptPlugin",
     "DualPromptPlugin",
@@ -61,12 +66,16 @@ __all__ = [
     "Plan",
     "RAPFPlugin",
     "RanPACPlugin",
+    "RehearsalPlugin",
     "SDLoRAPlugin",
     "SchedulePlugin",
     "StrataPlugin",
+    "Streams",
     "TRGPPlugin",
+    "Task",
     "TaskModelsPlugin",
     "Transforms",
+    "UnsupportedStream",
     "WAPlugin",
     "ZeroShotPlugin",
     "fit_to_budget",

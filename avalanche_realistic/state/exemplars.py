@@ -1,5 +1,6 @@
 """Stored images: the one buffer behind every method that keeps any."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -13,11 +14,14 @@ class Exemplars(Stateful):
     """Images and their labels. Raw images take one byte for each value.
 
     Prepared ones, whose range is unknown, are kept as they came.
+
+    :ivar offered: How many samples :meth:`offer` has chosen from.
     """
 
     images: Tensor
     labels: Tensor
     offered: int
+    raw: bool
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,21 +30,24 @@ class Exemplars(Stateful):
             images=torch.zeros(0, dtype=torch.uint8),
             labels=torch.zeros(0, dtype=torch.int32),
         )
-        self.note(offered=0)
+        self.declare("bookkeeping", offered=0, raw=True)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def read(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        """Those rows' images, in the range in which they were added, and their labels."""
         rows = rows if isinstance(rows, slice) else indices(rows, self.labels)
         images = self.images[rows]
-        return images / 255 if images.dtype == torch.uint8 else images, self.labels[rows].long()
+        as_bytes = self.raw and images.dtype == torch.uint8
+        return images / 255 if as_bytes else images, self.labels[rows].long()
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """Up to ``count`` samples, uniformly and without replacement."""
         return self.read(torch.randperm(len(self))[:count])
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """All samples, in the order in which they are stored."""
         return (self.read(slice(start, start + size)) for start in range(0, len(self), size))
 
     def trim(self, per_class: int) -> None:
@@ -49,15 +56,33 @@ class Exemplars(Stateful):
         places = torch.arange(len(self)) - torch.searchsorted(ordered, ordered)
         self.keep(order[places < per_class])
 
+    def merge(self, images: Tensor, labels: Tensor, raw: bool | None, visits: Counter[int]) -> None:
+        """Append a task's samples, so that :meth:`trim` keeps equally many from every task.
+
+        :param visits: For each class, the number of earlier tasks that its stored samples are from.
+        """
+        stored = len(self)
+        self.add(images, labels, raw)
+        taken: Counter[tuple[int, bool]] = Counter()
+        turns = []
+        for row, label in enumerate(self.labels.tolist()):
+            taken[label, row < stored] += 1
+            tasks = max(visits[label], 1) if row < stored else 1
+            turns.append((label, (taken[label, row < stored] - 0.5) / tasks))
+        self.keep(torch.tensor(sorted(range(len(self)), key=turns.__getitem__), dtype=torch.long))
+
     def keep(self, rows: Tensor) -> None:
+        """Keep only those rows, in that order."""
         self.images, self.labels = self.images[rows], self.labels[rows]
 
     def clear(self) -> None:
+        """Drop every sample."""
         self.keep(torch.arange(0))
         self.offered = 0
 
     def add(self, images: Tensor, labels: Tensor, raw: bool | None) -> None:
-        images = _stored(images, raw)
+        """Append samples. ``raw`` says whether the images lie in [0, 1]."""
+        images, self.raw = _stored(images, raw), bool(raw)
         self.images = torch.cat([self.images, images]) if len(self) else images.clone()
         self.labels = torch.cat([self.labels, labels.int()])
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.ops import subspace as ops
-from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.ops.precision import to_float64
 from avalanche_realistic.state.declarations import Stateful
 
 
@@ -35,7 +35,7 @@ class Subspace(Stateful):
         super().__init__()
         self.compact = compact
         self.declare("feature", basis=torch.zeros(size, 0))
-        self.note(holds_free=False)
+        self.declare("bookkeeping", holds_free=False)
 
     @property
     def rank(self) -> int:
@@ -60,7 +60,7 @@ class Subspace(Stateful):
         total = float(columns.square().sum())
         floor = total * max(100 * torch.finfo(self.basis.dtype).eps ** 2, 1e-14)
         if self.holds_free:
-            free = wide(self.basis)
+            free = to_float64(self.basis)
             energies, vectors = ops.spectrum(free.T @ columns, floor)
             return energies, free @ vectors, total
         return *ops.spectrum(self.free_part(columns.T).T, floor), total
@@ -81,15 +81,20 @@ class Subspace(Stateful):
 
     def protect(self, vectors: Tensor) -> None:
         """Add directions from the free space."""
-        basis = wide(self.basis)
+        basis = to_float64(self.basis)
         if self.holds_free:
             self._hold(basis @ ops.complement(basis.T @ vectors))
         else:
             self._hold(torch.cat([basis, ops.orthonormal_beside(basis, vectors)], dim=1))
 
+    def release(self, rank: int) -> None:
+        """Free all but the first ``rank`` directions, if the basis still tells which those are."""
+        if not (self.holds_free and rank):
+            self.basis, self.holds_free = self.basis[:, :rank].clone(), False
+
     def widen(self, count: int) -> None:
         """Append free coordinates."""
-        basis = wide(self.basis)
+        basis = to_float64(self.basis)
         if self.holds_free:
             self._hold(torch.block_diag(basis, torch.eye(count).to(basis)))
         else:

@@ -5,15 +5,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from xxhash import xxh3_128
 
 from avalanche_realistic.files import replacing
-from avalanche_realistic.state.cache import raw_bytes
+from avalanche_realistic.state.fingerprint import raw_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class DamagedCheckpoint(ValueError):
@@ -21,6 +22,7 @@ class DamagedCheckpoint(ValueError):
 
 
 def checksum(tensors: dict[str, Tensor], text: str = "") -> str:
+    """A hash of the tensors' names and bytes, and of a text."""
     digest = xxh3_128(text.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
@@ -28,12 +30,12 @@ def checksum(tensors: dict[str, Tensor], text: str = "") -> str:
     return digest.hexdigest()
 
 
-def write(path: str | PathLike[str], content: Any) -> None:
+def write(path: str | PathLike[str], content: object) -> None:
     """Store dictionaries, lists and sets of tensors and JSON values, atomically."""
     tensors: dict[str, Tensor] = {}
     storages = set()
 
-    def encode(value: Any, name: str) -> Any:
+    def encode(value: object, name: str) -> object:
         if isinstance(value, Tensor):  # safetensors refuses tied weights unless they are copied
             tied = value.untyped_storage().data_ptr() in storages
             storages.add(value.untyped_storage().data_ptr())
@@ -55,7 +57,13 @@ def write(path: str | PathLike[str], content: Any) -> None:
             raise OSError(f"Cannot write {path}: {error}") from error
 
 
-def read(path: str | PathLike[str], device: Any = "cpu") -> Any:
+def read(path: str | PathLike[str], device: torch.device | str = "cpu") -> Any:
+    """The content that :func:`write` stored, with its tensors on ``device``."""
+    if Path(path).is_dir():
+        raise IsADirectoryError(
+            f"{path} is a folder, but a checkpoint is a file. That of a run is "
+            f"{Path(path, 'state.safetensors')}."
+        )
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -68,7 +76,7 @@ def read(path: str | PathLike[str], device: Any = "cpu") -> Any:
     if header["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} comes from a newer avalanche-realistic. Upgrade to open it.")
 
-    def decode(value: Any) -> Any:
+    def decode(value: object) -> object:
         match value:
             case {"tensor": name}:
                 return tensors[name].to(device)

@@ -4,63 +4,97 @@ The model is never changed: additions are passed in for each call. The last bloc
 the tokens that are read out, which is exact and saves about 7% of a pass.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models.vision_transformer import Block, VisionTransformer
-from torch import Tensor
+from torch import Tensor, nn
 
-from avalanche_realistic.models.execution import Tap, backbone_pass, run_block
-
-
-@dataclass
-class BlockEdit:
-    """What a method adds to one block.
-
-    :param prefix: Batch x 2p x width: p extra keys, then p extra values.
-    :param qkv: Gives the queries, keys and values in place of the block's own projection.
-    :param beside_mlp: Reads the residual stream after attention; its result is added.
-    """
-
-    prefix: Tensor | None = None
-    qkv: Callable[[Tensor], Sequence[Tensor]] | None = None
-    beside_mlp: Callable[[Tensor], Tensor] | None = None
+from avalanche_realistic.models.backbones.base import BlockEdit, Edits, Stage, Watcher
+from avalanche_realistic.models.backbones.timm_models import TimmModel
+from avalanche_realistic.models.patching import call_as, has_users_hooks
 
 
-Edits = Mapping[int, BlockEdit]
+class TimmViT(TimmModel):
+    """A timm ``VisionTransformer`` with standard blocks, which takes prompts, LoRA and adapters."""
 
+    has_blocks = True
 
-def _obstacle(model: Any) -> str | None:
-    """Why this module cannot run the model, if it cannot."""
-    if not isinstance(model, VisionTransformer):
-        return type(model).__name__
-    for step in ("forward_features", "forward_head"):
-        if getattr(getattr(model, step), "__func__", None) is not getattr(VisionTransformer, step):
-            return f"{type(model).__name__}, which has a {step} of its own"
-    for block in model.blocks:
-        if type(block) is not Block or type(block.attn) is not Attention:
-            return f"a ViT whose blocks are not timm's standard ones ({type(block).__name__})"
-    return None
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        """Whether the module computes exactly what timm's standard ViT does."""
 
+        def is_stock(part: nn.Module, kind: type, step: str = "forward") -> bool:
+            return getattr(getattr(part, step), "__func__", None) is getattr(kind, step)
 
-def is_plain(model: Any) -> bool:
-    return _obstacle(model) is None
-
-
-def require_plain(model: Any, method: str) -> None:
-    if found := _obstacle(model):
-        raise ValueError(
-            f"{method} needs a timm VisionTransformer, but found {found}. Any width, depth and "
-            "image size works, such as timm.create_model('vit_base_patch16_224.augreg_in21k', "
-            "pretrained=True, num_classes=0)."
+        return (
+            isinstance(module, VisionTransformer)
+            and is_stock(module, VisionTransformer, "forward_features")
+            and is_stock(module, VisionTransformer, "forward_head")
+            and all(is_stock(b, Block) and is_stock(b.attn, Attention) for b in module.blocks)
         )
 
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [Stage(block) for block in self.module.blocks]
 
-def _attend(attn: Any, x: Tensor, edit: BlockEdit, rows: int | None) -> Tensor:
+    @property
+    def qkv_layers(self) -> list[nn.Linear]:
+        """Each block's joint projection to queries, keys and values."""
+        return [block.attn.qkv for block in self.module.blocks]
+
+    @property
+    def scalable_layers(self) -> list[tuple[nn.Module, int]]:
+        """The patch embedding, and every linear layer and norm after it, with their widths."""
+        layers = [self.module.patch_embed]
+        for block in self.module.blocks:
+            linear = [m for m in block.mlp.children() if isinstance(m, nn.Linear)]
+            layers += [block.norm1, block.attn.qkv, block.attn.proj, block.norm2, *linear]
+        return [(m, getattr(m, "out_features", self.width)) for m in (*layers, self.module.norm)]
+
+    def prompt_features(self, images: Tensor, prompts: Tensor, edits: Edits) -> Tensor:
+        """The mean output of prompt tokens that go before the class token, as L2P reads it.
+
+        :param prompts: Batch x tokens x width. They get no position embedding.
+        """
+        count = prompts.shape[1]
+        tokens = self.execution.in_precision(self._tokens, images, edits, count, None, prompts)
+        return self.module.fc_norm(tokens[:, :count].mean(1))
+
+    def _through_blocks(self, images: Tensor, edits: Edits, watch: Watcher | None) -> Tensor:
+        read = 1 if self.module.global_pool == "token" else None
+        return self.module.forward_head(self._tokens(images, edits, read, watch), pre_logits=True)
+
+    def _tokens(
+        self,
+        images: Tensor,
+        edits: Edits,
+        read: int | None,
+        watch: Watcher | None,
+        prompts: Tensor | None = None,
+    ) -> Tensor:
+        """The output tokens, after the final norm. Those past the first ``read`` may be missing."""
+        model, execution = self.module, replace(self.execution, checkpointing=self.recomputes)
+        if has_users_hooks([model.blocks, *model.blocks[-1].modules(), model.norm]):
+            read = None  # a hook may look at any token
+
+        def through_blocks(x: Tensor) -> Tensor:
+            for index, block in enumerate(model.blocks):
+                kept = read if index == len(model.blocks) - 1 else None
+                x = execution.run_block(_run_block, block, x, edits.get(index, BlockEdit()), kept)
+                if watch:
+                    watch(index, x)
+            return x
+
+        x = model.patch_drop(model._pos_embed(model.patch_embed(images)))
+        x = model.norm_pre(x if prompts is None else torch.cat([prompts.to(x.dtype), x], dim=1))
+        return model.norm(call_as(model.blocks, through_blocks, x))
+
+
+def _attend(attn: Attention, edit: BlockEdit, rows: int | None, x: Tensor) -> Tensor:
     def heads(tokens: Tensor) -> Tensor:
         return tokens.unflatten(2, (attn.num_heads, -1)).transpose(1, 2)
 
@@ -77,39 +111,11 @@ def _attend(attn: Any, x: Tensor, edit: BlockEdit, rows: int | None) -> Tensor:
     return attn.proj_drop(attn.proj(mixed))
 
 
-def _run_block(block: Any, x: Tensor, edit: BlockEdit, rows: int | None) -> Tensor:
-    x = x[:, :rows] + block.drop_path1(block.ls1(_attend(block.attn, block.norm1(x), edit, rows)))
-    out = x + block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
-    return out + edit.beside_mlp(x) if edit.beside_mlp else out
+def _run_block(block: Block, x: Tensor, edit: BlockEdit, rows: int | None) -> Tensor:
+    def forward(x: Tensor) -> Tensor:
+        attended = call_as(block.attn, partial(_attend, block.attn, edit, rows), block.norm1(x))
+        x = x[:, :rows] + block.drop_path1(block.ls1(attended))
+        out = x + block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
+        return out + edit.beside_mlp(x) if edit.beside_mlp else out
 
-
-@backbone_pass
-def tokens(
-    model: Any,
-    images: Tensor,
-    edits: Edits,
-    rows: int | None,
-    front: Tensor | None = None,
-    tap: Tap | None = None,
-) -> Tensor:
-    """The first ``rows`` output tokens, after the final norm.
-
-    :param front: Tokens to put before the class token. They get no position embedding.
-    :param tap: Sees each block's index and output.
-    """
-    x = model.patch_drop(model._pos_embed(model.patch_embed(images)))
-    x = model.norm_pre(x if front is None else torch.cat([front.to(x.dtype), x], dim=1))
-    for index, block in enumerate(model.blocks):
-        kept = rows if index == len(model.blocks) - 1 else None
-        x = run_block(model, _run_block, block, x, edits.get(index, BlockEdit()), kept)
-        if tap:
-            tap(index, x)
-    return model.norm(x)
-
-
-def class_token(
-    model: Any, images: Tensor, edits: Edits | None = None, tap: Tap | None = None
-) -> Tensor:
-    """The model's pooled feature: the class token, unless it was built to pool otherwise."""
-    rows = 1 if model.global_pool == "token" else None
-    return model.forward_head(tokens(model, images, edits or {}, rows, None, tap), pre_logits=True)
+    return call_as(block, forward, x)

@@ -8,72 +8,120 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from avalanche_realistic.benchmarks.experiences import whole_experience
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models import parallel
-from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.backbone import as_backbone
+from avalanche_realistic.models.classifier import PassContext
 from avalanche_realistic.models.execution import full_precision
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.preprocess import Transforms
-from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.ops.precision import to_float64
 from avalanche_realistic.plugins.adapters.low_rank import (
     LowRankClassifier,
+    LowRankPlugin,
     Projection,
-    peft_layer,
 )
 from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.low_rank import LowRankPlugin
+from avalanche_realistic.state.declarations import GrowingModules, Stateful
 from avalanche_realistic.state.subspace import Subspace, check_threshold, rising_threshold
+from avalanche_realistic.strategy import Strategy
 
 
 def free_directions(subspace: Subspace, moment: Tensor, rank: int) -> Tensor:
-    """A: the strongest free input directions as rows, over √3. Zero rows where none is left."""
+    """The fixed factor A of a task's update B A.
+
+    Its rows are the leading singular vectors of the task's inputs, after the old tasks' directions
+    have been projected out. The authors divide them by √3. Where no direction is left, rows are 0.
+    """
     vectors = subspace.free_spectrum(moment)[1][:, :rank]
     return F.pad(vectors, (0, rank - vectors.shape[1])).T / 3**0.5
 
 
+def _peft_layer(weight: Tensor, bias: Tensor | None, rank: int) -> nn.Module:
+    """One of peft's LoRA layers around a fixed weight. A is frozen, and B starts at zero."""
+    from peft import LoraConfig
+    from peft.tuners.lora import Linear
+
+    base = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    base.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        base.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
+    layer = Linear(base, "task", config=LoraConfig(r=rank), r=rank, lora_alpha=rank)
+    layer.lora_A.requires_grad_(False)
+    return layer
+
+
 class InfLoRAClassifier(LowRankClassifier):
-    """Finished tasks are stacked factors. The current one is a peft layer in each block."""
+    """Finished tasks are stacked factors. The current one is a peft layer in each block.
+
+    :ivar moments: While these are set, training adds each block's input moments to them.
+    """
 
     down: Tensor  # blocks x ranks x width
     up: Tensor  # blocks x (keys and values) x ranks
-    in_progress = ("moments",)
+    live: GrowingModules[nn.Module]
+    moments: list[Tensor] | None
 
-    def __init__(self, backbone: Any) -> None:
-        depth, width = len(backbone.blocks), backbone.embed_dim
-        super().__init__(backbone, LinearHead(width))
-        self.width = width
+    def __init__(self, backbone: nn.Module, rank: int) -> None:
+        super().__init__(backbone, LinearHead(width := as_backbone(backbone).width))
+        self.width, self.rank, depth = width, rank, self.encoder.depth
         down, up = torch.zeros(depth, 0, width), torch.zeros(depth, 2 * width, 0)
-        self.declare("parameter", down=down, up=up)
-        self.live: Any = nn.ModuleList()
-        self.moments: list[Tensor] | None = None  # while set, training adds its inputs to them
+        self.declare("parameter", down=down, up=up, live=GrowingModules(self._next_layer))
+        self.declare("feature", lifetime="task", moments=None)
 
-    def open(self, rank: int) -> None:
-        self.live = nn.ModuleList()
-        pairs = zip(self.folded_weights(), self.qkv_layers, strict=True)
-        self.live = nn.ModuleList(peft_layer(weight, qkv.bias, rank) for weight, qkv in pairs)
+    @torch.no_grad()
+    def _next_layer(self) -> nn.Module:
+        qkv, block = self.encoder.qkv_layers[len(self.live)], len(self.live)
+        up = F.pad(self.up[block], (0, 0, self.width, 0))
+        return _peft_layer(torch.addmm(qkv.weight, up, self.down[block]), qkv.bias, self.rank)
 
-    def close(self) -> None:
+    def live_factors(self) -> list[tuple[Tensor, Tensor]]:
+        """The current task's A and B in each block."""
+        names = "lora_A.task.weight", "lora_B.task.weight"
+        return [(m.get_parameter(names[0]), m.get_parameter(names[1])) for m in self.live]
+
+    def start_task(self, classes: list[int]) -> None:
+        super().start_task(classes)
+        self._add_live_layers()
+
+    def _add_live_layers(self) -> None:
+        self.live.clear()
+        for _ in self.down:
+            self.live.grow(freeze_earlier=False)
+
+    def end_task(self) -> None:
+        """Stack the current task's factors on the earlier ones."""
         self.down, self.up = self._stacked()
-        self.live = nn.ModuleList()
+        self.live.clear()
+
+    @torch.no_grad()
+    def reopen_task(self) -> None:
+        """Undo :meth:`end_task`."""
+        last = zip(self.down[:, -self.rank :], self.up[..., -self.rank :], strict=True)
+        self.down, self.up = self.down[:, : -self.rank], self.up[..., : -self.rank]
+        self._add_live_layers()
+        for (a, b), (down, up) in zip(self.live_factors(), last, strict=True):
+            a[:], b[self.width :] = down, up
 
     def _stacked(self) -> tuple[Tensor, Tensor]:
         if not self.live:
             return self.down, self.up
-        down = torch.stack([layer.lora_A.task.weight for layer in self.live])
-        up = torch.stack([layer.lora_B.task.weight[self.width :] for layer in self.live])
-        return torch.cat([self.down, down.detach()], 1), torch.cat([self.up, up.detach()], 2)
+        down, up = (torch.stack(parts).detach() for parts in zip(*self.live_factors(), strict=True))
+        return torch.cat([self.down, down], 1), torch.cat([self.up, up[:, self.width :]], 2)
 
     def factors(self) -> list[tuple[Tensor, Tensor]]:
         down, up = self._stacked()
         return list(zip(down, F.pad(up, (0, 0, self.width, 0)), strict=True))
 
-    def training_projections(self, memo: Memo) -> list[Projection]:
+    def training_projections(self, context: PassContext) -> list[Projection]:
         layers: list[Projection] = [partial(_split, layer) for layer in self.live]
         layers = layers or self.folded_projections()
         return _recording(layers, self.moments) if self.moments else layers
 
     def no_moments(self) -> list[Tensor]:
-        return [wide(self.down.new_zeros(self.width, self.width)) for _ in self.down]
+        """A zero matrix for each block."""
+        return [to_float64(self.down.new_zeros(self.width, self.width)) for _ in self.down]
 
     @torch.no_grad()
     def input_moments(self, batches: Iterable[Tensor]) -> list[Tensor]:
@@ -81,8 +129,8 @@ class InfLoRAClassifier(LowRankClassifier):
         moments = self.no_moments()
         projections = _recording(self.folded_projections(), moments)
         for images in batches:
-            prepared = self.prepare.standard(self.prepare.own(images), augment=True)
-            self.run(prepared, projections, Memo(shared=True))
+            view = self.prepare.standard(self.prepare.apply_custom(images), augment=True)
+            self.features(view, projections, PassContext(shared=True))
         return moments
 
 
@@ -94,13 +142,17 @@ def _recording(projections: Sequence[Projection], moments: list[Tensor]) -> list
     def record(moment: Tensor, projection: Projection, x: Tensor) -> Sequence[Tensor]:
         tokens = x.detach().flatten(0, 1)
         with full_precision(tokens):
-            moment += wide(parallel.summed(tokens.T @ tokens))
+            moment += to_float64(parallel.summed(tokens.T @ tokens))
         return projection(x)
 
     return [partial(record, *pair) for pair in zip(moments, projections, strict=True)]
 
 
-class InfLoRAPlugin(LowRankPlugin):
+class _OldInputs(Stateful):
+    subspaces: Sequence[Subspace]  # one for each block
+
+
+class InfLoRAPlugin(LowRankPlugin[InfLoRAClassifier]):
     """InfLoRA (Liang and Li, CVPR 2024, arXiv:2404.00228).
 
     Each task trains the B of a low-rank update to the keys and values. Its A is fixed to the
@@ -108,7 +160,7 @@ class InfLoRAPlugin(LowRankPlugin):
     data before training and one after. Stores the old directions, the head, and each task's
     factors: the authors merge these into the backbone, and we leave the backbone as it is.
 
-    :param rank: Of each task's update.
+    :param rank: The rank of each task's update.
     :param threshold: The share of the first task's input energy to protect.
     :param horizon: The expected number of tasks, over which the threshold rises towards 1 as in
         the paper. By default it stays constant.
@@ -120,6 +172,8 @@ class InfLoRAPlugin(LowRankPlugin):
     """
 
     paper_transforms = Transforms("bilinear", scale=(0.08, 1.0), flip=True)
+    state_class = _OldInputs
+    state: _OldInputs
 
     def __init__(
         self,
@@ -137,53 +191,55 @@ class InfLoRAPlugin(LowRankPlugin):
         check_threshold(threshold, horizon)
         self.rank, self.threshold, self.horizon, self.online = rank, threshold, horizon, online
 
-    def resize(self, size: int) -> None:
-        self.rank, self.max_directions = size, 4 * size  # on ViT-B, no limit at the paper's rank
+    def resize(self, size: float | str) -> None:
+        self.rank = int(size)
+        self.max_directions = 4 * self.rank  # on ViT-B, no limit at the paper's rank
 
     def planned_bytes(self, plan: Plan) -> int:
         basis = min(plan.width // 2, plan.tasks * (self.max_directions or plan.width))
         columns = basis + 3 * self.rank * plan.tasks
-        return plan.head + 4 * columns * plan.width * len(plan.backbone.blocks)
+        return plan.head + 4 * columns * plan.width * plan.encoder.depth
 
-    def build(self, backbone: Any) -> Classifier:
-        spaces = (Subspace(backbone.embed_dim, compact=True) for _ in backbone.blocks)
+    def build(self, backbone: nn.Module) -> InfLoRAClassifier:
+        model = InfLoRAClassifier(backbone, self.rank)
+        spaces = (Subspace(model.width, compact=True) for _ in range(model.encoder.depth))
         self.state.declare("feature", subspaces=nn.ModuleList(spaces))
-        return InfLoRAClassifier(backbone)
+        return model
 
-    def _moments_of_task(self, strategy: Any) -> list[Tensor]:
-        batches = self.batches(strategy, strategy.experience.dataset.train())
+    def _moments_of_task(self, strategy: Strategy) -> list[Tensor]:
+        batches = self.batches(strategy, whole_experience(strategy.experience).dataset.train())
         return self.model.input_moments(images for images, _ in batches)
 
     @torch.no_grad()
-    def _aim(self, moments: list[Tensor]) -> None:
-        for layer, space, moment in zip(
-            self.model.live, self.state.subspaces, moments, strict=True
-        ):
-            layer.lora_A.task.weight.copy_(free_directions(space, moment, self.rank))
+    def _choose_directions(self, moments: list[Tensor]) -> None:
+        blocks = zip(self.model.live_factors(), self.state.subspaces, moments, strict=True)
+        for (down, _), space, moment in blocks:
+            down.copy_(free_directions(space, moment, self.rank))
 
-    def begin(self, strategy: Any) -> None:
-        super().begin(strategy)
-        self.model.open(self.rank)
-        self.model.moments = None
+    def begin(self, strategy: Strategy) -> None:
         if not self.online:
-            self._aim(self._moments_of_task(strategy))
+            self._choose_directions(self._moments_of_task(strategy))
 
-    def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def resume(self, strategy: Strategy) -> None:
+        if not self.model.live:
+            self.model.reopen_task()
+
+    def before_forward(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         super().before_forward(strategy)
-        if self.online and self.model.moments is None:
-            self._aim(self.model.input_moments([strategy.mb_x]))
+        if self.online and self.model.moments is None and not self.task.repeated:
+            self._choose_directions(self.model.input_moments([self.step_images(strategy)]))
             self.model.moments = self.model.no_moments()
 
-    def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        super().after_backward(strategy)
-        for layer in self.model.live:  # the queries' rows start at zero, and stay there
-            layer.lora_B.task.weight.grad[: self.model.width] = 0
+    def adjust_gradients(self, strategy: Strategy) -> None:
+        for _, up in self.model.live_factors():  # the queries' rows start at zero, and stay there
+            if up.grad is not None:
+                up.grad[: self.model.width] = 0
 
-    def finish(self, strategy: Any) -> None:
-        self.model.close()
+    def finish(self, strategy: Strategy) -> None:
+        self.model.end_task()
+        if self.task.repeated:  # its directions are protected already
+            return
         moments = self.model.moments if self.online else self._moments_of_task(strategy)
-        task = len(self.state.trained) - 1
-        threshold = rising_threshold(self.threshold, task, self.horizon)
+        threshold = rising_threshold(self.threshold, self.task.number, self.horizon)
         for space, moment in zip(self.state.subspaces, moments or (), strict=False):
-            space.cover(moment, threshold, self.max_directions, one_short=task == 0)
-        self.model.moments = None
+            space.cover(moment, threshold, self.max_directions, one_short=self.task.number == 0)

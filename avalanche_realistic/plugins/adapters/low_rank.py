@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,46 +12,52 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from avalanche_realistic.files import replacing
-from avalanche_realistic.models.backbones import vit
-from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.backbone import BlockEdit, require_vit
+from avalanche_realistic.models.backbones.vit import TimmViT
+from avalanche_realistic.models.classifier import Classifier, Output, PassContext
+from avalanche_realistic.models.heads import LinearHead
+from avalanche_realistic.plugins.core.method import MethodPlugin
+from avalanche_realistic.plugins.core.sizing import Plan
 
 Projection = Callable[[Tensor], Sequence[Tensor]]
 
 
-class LowRankClassifier(Classifier):
+class LowRankClassifier(Classifier[LinearHead]):
     """The pretrained weights are never written to: evaluation folds the updates into a copy."""
 
-    @property
-    def qkv_layers(self) -> list[nn.Linear]:
-        return [block.attn.qkv for block in self.backbone.blocks]
+    encoder: TimmViT
 
     def factors(self) -> list[tuple[Tensor, Tensor]]:
         """For each block, A and B such that ``B @ A`` is the whole update to its ``qkv``."""
         raise NotImplementedError
 
-    def training_projections(self, memo: Memo) -> list[Projection]:
+    def training_projections(self, context: PassContext) -> list[Projection]:
         """Each block's queries, keys and values, with the learning factors kept apart."""
         raise NotImplementedError
 
     @torch.no_grad()
-    def folded_weights(self) -> list[Tensor]:
-        pairs = zip(self.qkv_layers, self.factors(), strict=True)
-        return [torch.addmm(layer.weight, up, down) for layer, (down, up) in pairs]
-
     def folded_projections(self) -> list[Projection]:
-        pairs = zip(self.folded_weights(), self.qkv_layers, strict=True)
-        return [partial(_project, weight, layer.bias) for weight, layer in pairs]
+        """Each block's queries, keys and values, with all updates added into one weight."""
+        pairs = zip(self.encoder.qkv_layers, self.factors(), strict=True)
+        return [
+            partial(_project, torch.addmm(layer.weight, up, down), layer.bias)
+            for layer, (down, up) in pairs
+        ]
 
-    def run(self, prepared: Tensor, projections: Sequence[Projection], memo: Memo) -> Tensor:
-        edits = {block: vit.BlockEdit(qkv=qkv) for block, qkv in enumerate(projections)}
-        return self.by_rows(
-            lambda r: vit.class_token(self.backbone, prepared[r], edits), prepared, memo
-        )
+    def features(
+        self, view: Tensor, projections: Sequence[Projection], context: PassContext
+    ) -> Tensor:
+        """The features of prepared images, when the blocks use these projections."""
+        edits = {block: BlockEdit(qkv=qkv) for block, qkv in enumerate(projections)}
+        return self.by_rows(lambda rows: self.encoder.features(view[rows], edits), view, context)
 
-    def features(self, images: Tensor, memo: Memo) -> Tensor:
+    def run(self, images: Tensor, context: PassContext) -> Output:
+        view = self.prepare(images)
         if self.training:
-            return self.run(self.prepare(images), self.training_projections(memo), memo)
-        return self.run(self.prepare(images), memo.once("folded", self.folded_projections), memo)
+            features = self.features(view, self.training_projections(context), context)
+        else:
+            features = self.features(view, context.once("folded", self.folded_projections), context)
+        return Output(self.classify(features), features, view)
 
     @torch.no_grad()
     def save_adapter(self, folder: str | PathLike[str]) -> None:
@@ -59,7 +65,7 @@ class LowRankClassifier(Classifier):
         from peft import LoraConfig
 
         names = {layer: name for name, layer in self.backbone.named_modules()}
-        targets = [names[layer] for layer in self.qkv_layers]
+        targets = [names[layer] for layer in self.encoder.qkv_layers]
         factors = self.factors()
         if not (rank := len(factors[0][0])):
             raise ValueError("There is no adapter to save before the first experience.")
@@ -77,26 +83,29 @@ def _project(weight: Tensor, bias: Tensor | None, x: Tensor) -> Sequence[Tensor]
     return F.linear(x, weight, bias).chunk(3, dim=2)
 
 
-def require_low_rank_target(backbone: Any, method: str) -> None:
-    vit.require_plain(backbone, method)
-    for block in backbone.blocks:
-        qkv, width = block.attn.qkv, backbone.embed_dim
-        if type(qkv) is not nn.Linear or qkv.weight.shape != (3 * width, width):
-            raise ValueError(
-                f"{method} needs each attn.qkv to be a Linear({width}, {3 * width}), but found "
-                f"{qkv}. Merge any earlier adapter into the weights first."
-            )
+LowRankT = TypeVar("LowRankT", bound=LowRankClassifier)
 
 
-def peft_layer(weight: Tensor, bias: Tensor | None, rank: int) -> Any:
-    """One of peft's LoRA layers around a fixed weight. A is frozen, and B starts at zero."""
-    from peft import LoraConfig
-    from peft.tuners.lora import Linear
+class LowRankPlugin(MethodPlugin[LowRankT]):
+    """What InfLoRA and SD-LoRA do alike."""
 
-    base = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    base.weight = nn.Parameter(weight, requires_grad=False)
-    if bias is not None:
-        base.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
-    layer = Linear(base, "task", config=LoraConfig(r=rank), r=rank, lora_alpha=rank)
-    layer.lora_A.requires_grad_(False)
-    return layer
+    several_processes = True
+    size_option = "rank"
+
+    def check_backbone(self, backbone: nn.Module) -> None:
+        vit = require_vit(backbone, name := type(self).__name__)
+        for qkv in vit.qkv_layers:
+            if type(qkv) is not nn.Linear or qkv.weight.shape != (3 * vit.width, vit.width):
+                raise ValueError(
+                    f"{name} needs each attn.qkv to be a Linear({vit.width}, {3 * vit.width}), but "
+                    f"found {qkv}. Merge any earlier adapter into the weights first."
+                )
+
+    def sizes(self, plan: Plan) -> range:
+        return range(1, plan.width + 1)
+
+    def save_adapter(self, folder: str | PathLike[str]) -> None:
+        """Export what has been learned as a standard peft adapter for the pretrained backbone."""
+        if self.model is None:
+            raise ValueError("There is no adapter to save before the first experience.")
+        self.model.save_adapter(folder)

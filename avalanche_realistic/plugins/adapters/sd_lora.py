@@ -9,40 +9,46 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.backbone import as_backbone
+from avalanche_realistic.models.classifier import PassContext
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.ops.devices import indices
 from avalanche_realistic.plugins.adapters.low_rank import (
     LowRankClassifier,
+    LowRankPlugin,
     Projection,
 )
-from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.low_rank import LowRankPlugin
 from avalanche_realistic.state.declarations import GrowingRows
 
 
 class SDLoRAClassifier(LowRankClassifier):
-    """All tasks' factors are stacked along the rank, so a step costs about the same at any task."""
+    """Adds Σ_t α_t B_t A_t / (‖A_t‖ ‖B_t‖) to the weights; the current task's term is not divided.
+
+    All tasks' factors are stacked along the rank, so a step costs about the same at any task.
+    """
 
     down: GrowingRows  # A and Bᵀ: both are ranks x blocks x (queries, values) x width
     up: GrowingRows
     magnitudes: nn.Parameter
     ranks: list[int]
 
-    def __init__(self, backbone: Any) -> None:
-        width = backbone.embed_dim
+    def __init__(self, backbone: nn.Module, schedule: list[int], magnitude: float) -> None:
+        width = as_backbone(backbone).width
         super().__init__(backbone, LinearHead(width, bound=(3 / width) ** 0.5))
-        down, up = (GrowingRows("parameter", len(backbone.blocks), 2, width) for _ in range(2))
+        down, up = (GrowingRows("parameter", self.encoder.depth, 2, width) for _ in range(2))
         self.declare("parameter", down=down, up=up, magnitudes=nn.Parameter(torch.zeros(0)))
-        self.note(ranks=[])
+        self.declare("bookkeeping", ranks=[])
+        self.schedule, self.magnitude = schedule, magnitude
 
-    def open(self, rank: int, magnitude: float) -> None:
-        shape, bound = (rank, *self.down.live.shape[1:]), self.backbone.embed_dim**-0.5
+    def start_task(self, classes: list[int]) -> None:
+        super().start_task(classes)
+        rank = self.schedule[min(len(self.ranks), len(self.schedule) - 1)]
+        shape, bound = (rank, *self.down.live.shape[1:]), self.encoder.width**-0.5
         self.down.grow(torch.empty(shape).uniform_(-bound, bound))
         self.up.grow(torch.zeros(shape))
         self.ranks = [*self.ranks, rank]
-        self.magnitudes = nn.Parameter(self.magnitudes.new_full([len(self.ranks)], magnitude))
+        self.magnitudes = nn.Parameter(self.magnitudes.new_full([len(self.ranks)], self.magnitude))
 
     def _normalisers(self) -> Tensor:
         """For each rank, 1 / (‖A‖‖B‖) of its task; 1 for the current task, 0 for an empty one."""
@@ -68,18 +74,18 @@ class SDLoRAClassifier(LowRankClassifier):
             pairs.append((down.transpose(0, 1).flatten(0, 1), spread))
         return pairs
 
-    def training_projections(self, memo: Memo) -> list[Projection]:
-        scales = self._scales(memo.once("normalisers", self._normalisers))
+    def training_projections(self, context: PassContext) -> list[Projection]:
+        scales = self._scales(context.once("normalisers", self._normalisers))
         old = len(self.down.fixed)
         branches: list[tuple[Tensor, ...]] = [(self.down.live, self.up.live, scales[old:])]
         if old:  # kept apart, so that no gradient is computed for the fixed factors
             branches.append((self.down.fixed, self.up.fixed, scales[:old]))
         by_block = [zip(*(part.unbind(1) for part in b), strict=True) for b in branches]
-        layers = zip(self.qkv_layers, *by_block, strict=True)
+        layers = zip(self.encoder.qkv_layers, *by_block, strict=True)
         return [partial(_project, qkv, parts) for qkv, *parts in layers]
 
 
-def _project(qkv: nn.Module, branches: list[Any], x: Tensor) -> Sequence[Tensor]:
+def _project(qkv: nn.Module, branches: list[tuple[Tensor, ...]], x: Tensor) -> Sequence[Tensor]:
     queries, keys, values = qkv(x).chunk(3, dim=2)
     for down, up, scales in branches:
         hidden = F.linear(x, down.transpose(0, 1).flatten(0, 1)).chunk(2, dim=2)
@@ -88,7 +94,7 @@ def _project(qkv: nn.Module, branches: list[Any], x: Tensor) -> Sequence[Tensor]
     return queries, keys, values
 
 
-class SDLoRAPlugin(LowRankPlugin):
+class SDLoRAPlugin(LowRankPlugin[SDLoRAClassifier]):
     """SD-LoRA (Wu et al., ICLR 2025, arXiv:2501.13198), as in the authors' code.
 
     Each task adds a low-rank update to the queries and values. Old updates keep their direction,
@@ -108,16 +114,6 @@ class SDLoRAPlugin(LowRankPlugin):
         self.rank, self.magnitude = rank, magnitude
         require_at_least(1, rank=rank if isinstance(rank, int) else min(rank, default=0))
 
-    def _rank_of(self, task: int) -> int:
-        return self.rank if isinstance(self.rank, int) else self.rank[min(task, len(self.rank) - 1)]
-
-    def planned_bytes(self, plan: Plan) -> int:
-        ranks = sum(map(self._rank_of, range(plan.tasks)))
-        return plan.head + 4 * (4 * ranks * plan.width * len(plan.backbone.blocks) + plan.tasks)
-
-    def build(self, backbone: Any) -> Classifier:
-        return SDLoRAClassifier(backbone)
-
-    def begin(self, strategy: Any) -> None:
-        super().begin(strategy)
-        self.model.open(self._rank_of(len(self.model.ranks)), self.magnitude)
+    def build(self, backbone: nn.Module) -> SDLoRAClassifier:
+        schedule = [self.rank] if isinstance(self.rank, int) else list(self.rank)
+        return SDLoRAClassifier(backbone, schedule, self.magnitude)

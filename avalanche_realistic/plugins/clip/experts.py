@@ -1,6 +1,6 @@
 """A mixture of adapters, with a noisy top-k router for each task or one for all."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +14,9 @@ class Experts(Stateful):
     """The addition to one block. Token 0 decides the gates for the whole sequence."""
 
     routers: GrowingRows  # routers x (scores, noise) x width x experts
-    adapters: Any
+    adapters: Sequence[Adapter]
     frozen: list[int]
-    in_progress = ("uses",)
+    uses: Tensor | None  # while set, training counts each expert's selections
 
     def __init__(self, width: int, count: int, top_k: int, rank: int, dropout: float) -> None:
         super().__init__()
@@ -25,19 +25,23 @@ class Experts(Stateful):
         self.declare(
             "parameter", adapters=adapters, routers=GrowingRows("parameter", 2, width, count)
         )
-        self.note(frozen=[])
-        self.uses: Tensor | None = None  # while set, training counts each expert's selections
+        self.declare("bookkeeping", frozen=[])
+        self.declare("bookkeeping", lifetime="task", uses=None)
         self.add_router()
 
     def add_router(self) -> None:
+        """Fix the routers so far, and add one that learns."""
         self.routers.grow(torch.zeros(1, *self.routers.live.shape[1:]))
 
     def start_counting(self) -> None:
-        self.uses = self.routers.live.new_zeros(len(self.adapters), dtype=torch.long)
+        """Hold the frozen experts still, and count how often each expert is chosen."""
+        if self.uses is None:
+            self.uses = self.routers.live.new_zeros(len(self.adapters), dtype=torch.long)
         for index in self.frozen:
             self.adapters[index].requires_grad_(False)
 
     def freeze_most_used(self, count: int) -> None:
+        """Mark so many of the most chosen experts as frozen."""
         if self.uses is not None:
             ranked = self.uses.argsort(descending=True, stable=True)
             self.frozen = sorted({*self.frozen, *ranked[:count].tolist()})

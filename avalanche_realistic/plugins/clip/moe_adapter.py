@@ -1,6 +1,6 @@
 """MoE-Adapter4CL: mixtures of adapters in both of CLIP's towers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models.backbones import clip
-from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.backbone import BlockEdit, require_clip
+from avalanche_realistic.models.classifier import Output, PassContext
 from avalanche_realistic.models.heads import by_class_id
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.plugins.clip.experts import Experts
@@ -17,78 +17,100 @@ from avalanche_realistic.plugins.clip.selector import Selector, autoencoder_byte
 from avalanche_realistic.plugins.clip.text_classifier import TextClassifier
 from avalanche_realistic.plugins.clip.zero_shot import TextPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.strategy import Strategy
 
 
 class MixtureClassifier(TextClassifier):
     """With a ``selector`` there is one router for each task, and each image finds its own."""
 
-    image_experts: Any
-    text_experts: Any
+    image_experts: Sequence[Experts]
+    text_experts: Sequence[Experts]
+    current: list[int]  # the classes that training contrasts
 
     def __init__(
         self,
-        backbone: Any,
+        backbone: nn.Module,
         make_experts: Callable[[int], Experts],
         selector: Selector | None,
         extractor: Callable[[Tensor], Tensor] | None,
     ) -> None:
         super().__init__(backbone)
-        image, text = (nn.ModuleList(map(make_experts, w)) for w in clip.tower_widths(backbone))
+        image, text = (nn.ModuleList(map(make_experts, w)) for w in self.encoder.tower_widths)
         self.declare("parameter", image_experts=image, text_experts=text)
-        self.selector = selector
+        self.declare("bookkeeping", lifetime="task", current=[])
+        self.selector, self.contrasts_old = selector, False
         # In a tuple, a network is neither trained nor saved. It is pretrained, like the backbone.
         self._extractor, self.storage_kinds["_extractor"] = (extractor,), "bookkeeping"
-        self.current: list[int] = []  # the classes that training contrasts
 
     def mixtures(self) -> list[Experts]:
+        """The experts of every block of both towers."""
         return [*self.image_experts, *self.text_experts]
 
+    def train_old_classes(self) -> None:
+        self.contrasts_old = True
+
     @torch.no_grad()
-    def selector_features(self, images: Tensor, memo: Memo) -> Tensor:
+    def selector_features(self, images: Tensor, context: PassContext) -> Tensor:
+        """What the selector's autoencoders read."""
         (extractor,) = self._extractor
-        return extractor(images).flatten(1) if extractor else self.frozen_features(images, memo)
+        return extractor(images).flatten(1) if extractor else self.frozen_features(images, context)
 
     def _text(self, classes: list[int], router: int) -> Tensor:
-        return self.encode_classes(classes, [partial(e, router=router) for e in self.text_experts])
+        return self.encode_classes(classes, _edits(self.text_experts, router))
 
-    def _image(self, images: Tensor, router: int) -> Tensor:
-        additions = [partial(experts, router=router) for experts in self.image_experts]
-        view = self.prepare(images)
-        return self.by_rows(
-            lambda r: clip.encode_images(self.backbone, view[r], additions), view, Memo()
+    def _routed(self, images: Tensor, router: int, context: PassContext) -> Output:
+        view, edits = self.prepare(images), _edits(self.image_experts, router)
+        features = self.by_rows(
+            lambda r: self.encoder.features(view[r], edits), view, PassContext()
         )
-
-    def _scores(self, images: Tensor, router: int, memo: Memo) -> Tensor:
-        text = memo.once(f"text {router}", lambda: self._text(self.head.named, router))
-        return self.head(self.similarity(self._image(images, router), text))
-
-    def logits(self, images: Tensor, memo: Memo) -> Tensor:
         if self.training and self.current:
-            scores = self.similarity(self._image(images, -1), self._text(self.current, -1))
-            return by_class_id(scores, self.current)
-        if self.selector is None or len(self.selector) < len(self.text_experts[0].routers()):
-            return self._scores(images, -1, memo)  # one router, or a task still in training
-        if memo.task is not None:
-            return self._scores(images, memo.task, memo)
-        tasks = self.selector(self.selector_features(images, memo))
-        logits, plain = [], super().logits
+            scores = self.similarity(features, self._text(self.current, router))
+            return Output(by_class_id(scores, self.current), features, view)
+        text = context.once(f"text {router}", lambda: self._text(self.head.named, router))
+        return Output(self.head(self.similarity(features, text)), features, view)
+
+    def run(self, images: Tensor, context: PassContext) -> Output:
+        if self.selector is None or self.current or not len(self.selector):
+            return self._routed(images, -1, context)  # one router, or a task still in training
+        if context.task is not None:
+            return self._routed(images, context.task, context)
+        tasks, outputs = self.selector(self.selector_features(images, context)), []
         for task in tasks.unique().tolist():
             own = images[tasks == task]
-            logits.append(plain(own, memo) if task < 0 else self._scores(own, task, memo))
-        return torch.cat(logits)[tasks.argsort(stable=True).argsort()]
+            outputs.append(
+                super().run(own, context) if task < 0 else self._routed(own, task, context)
+            )
+        order = tasks.argsort(stable=True).argsort()
+        logits = torch.cat([output.logits for output in outputs])
+        return Output(logits[order], torch.cat([out.features for out in outputs])[order], images)
 
 
-class MoEAdapterPlugin(TextPlugin):
+def _edits(mixtures: Sequence[Experts], router: int) -> dict[int, BlockEdit]:
+    return {i: BlockEdit(beside_mlp=partial(e, router=router)) for i, e in enumerate(mixtures)}
+
+
+class _SelectorInputs(Stateful):
+    selector_inputs: Tensor
+    gathered: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("feature", selector_inputs=torch.zeros(0))
+        self.declare("feature", lifetime="task", gathered=[])
+
+
+class MoEAdapterPlugin(TextPlugin[MixtureClassifier]):
     """MoE-Adapter4CL (Yu et al., CVPR 2024, arXiv:2403.11549).
 
     Every block of both towers gets adapters as experts, and a noisy top-k router. The loss
     contrasts the current task's prompts. Stores the experts and routers. Unlike the authors, it
     tests without gate noise or random crops.
 
-    :param experts: In each block. By default 2, or 22 with ``task_routers``.
+    :param experts: The number of experts in each block. By default 2, or 22 with ``task_routers``.
     :param top_k: How many of them a sequence uses.
     :param rank: The width of an expert's bottleneck.
-    :param dropout: Within an expert.
+    :param dropout: The rate of dropout within an expert.
     :param task_routers: Give each task a router, and freeze its most used experts when it ends.
         An autoencoder for each task then picks each test image's router, or plain CLIP.
     :param frozen_per_task: How many experts of each block a task freezes.
@@ -103,7 +125,8 @@ class MoEAdapterPlugin(TextPlugin):
 
     paper_template = "a bad photo of a {}."
     paper_transforms = Transforms(scale=(0.9, 1.0), crop_interpolation="bicubic")
-    in_progress = ("_gathered",)
+    state_class = _SelectorInputs
+    state: _SelectorInputs
     masks_other_tasks = False  # the model scores only the current classes
 
     def __init__(
@@ -129,10 +152,10 @@ class MoEAdapterPlugin(TextPlugin):
         self.task_routers, self.frozen_per_task, self.online = task_routers, frozen_per_task, online
         self._extractor, self.selector_threshold = selector_features, selector_threshold
         self.storage_kinds = {"_extractor": "bookkeeping"}
-        self._gathered: list[Tensor] = []
+        self.suits_replay = not task_routers  # old images would go through the new task's router
 
     def check_backbone(self, backbone: nn.Module) -> None:
-        clip.require_clip(backbone, type(self).__name__, transformers=True)
+        require_clip(backbone, type(self).__name__, edits=True)
 
     size_option = "rank"
 
@@ -140,7 +163,9 @@ class MoEAdapterPlugin(TextPlugin):
         return range(1, 4096)
 
     def planned_bytes(self, plan: Plan) -> int:
-        widths = [width for tower in clip.tower_widths(plan.backbone) for width in tower]
+        widths = [
+            width for tower in require_clip(plan.backbone, "MoE").tower_widths for width in tower
+        ]
         routers = plan.tasks if self.task_routers else 1
         numbers = sum((2 * self.rank + 1 + 2 * routers) * width + self.rank for width in widths)
         selector = (
@@ -149,33 +174,35 @@ class MoEAdapterPlugin(TextPlugin):
         )
         return 4 * self.experts * numbers + self.task_routers * selector
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def build(self, backbone: nn.Module) -> MixtureClassifier:
         def make_experts(width: int) -> Experts:
             return Experts(width, self.experts, self.top_k, self.rank, self.dropout)
 
-        self.state.declare("feature", selector_inputs=torch.zeros(0))
         selector = Selector(self.selector_threshold) if self.task_routers else None
         return MixtureClassifier(backbone, make_experts, selector, self._extractor)
 
-    def begin(self, strategy: Any) -> None:
-        super().begin(strategy)
-        self.model.current, self._gathered = self.classes, []
-        for mixture in self.model.mixtures() if self.task_routers else ():
-            if len(mixture.routers()) == len(self.model.selector):
-                mixture.add_router()
+    def begin(self, strategy: Strategy) -> None:
+        for mixture in self.model.mixtures() if self.task_routers and self.task.number else ():
+            mixture.add_router()
+        self.resume(strategy)
+
+    def resume(self, strategy: Strategy) -> None:
+        model = self.model
+        model.current = list(model.head.classes if model.contrasts_old else self.classes)
+        for mixture in model.mixtures() if self.task_routers else ():
             mixture.start_counting()
 
-    def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_forward(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         super().before_forward(strategy)
-        if self.task_routers and strategy.clock.train_exp_epochs == 0:
-            self._gathered.append(self.model.selector_features(strategy.mb_x, self.memo))
+        if self.task_routers and self.is_first_pass(strategy):
+            images, context = self.step_images(strategy), self.training.context
+            self.state.gathered.append(self.model.selector_features(images, context))
 
-    def finish(self, strategy: Any) -> None:
-        self.model.current = []
-        if self.task_routers:
-            for mixture in self.model.mixtures():
-                mixture.freeze_most_used(self.frozen_per_task)
-            features, self._gathered = torch.cat(self._gathered), []
-            self.model.selector.learn(features)
-            if self.online:
-                self.state.selector_inputs = features
+    def finish(self, strategy: Strategy) -> None:
+        if self.model.selector is None or self.task.repeated:
+            return
+        for mixture in self.model.mixtures():
+            mixture.freeze_most_used(self.frozen_per_task)
+        self.model.selector.learn(features := torch.cat(self.state.gathered))
+        if self.online:
+            self.state.selector_inputs = features

@@ -8,20 +8,34 @@ from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import feature_width
-from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.classifier import Output, PassContext
 from avalanche_realistic.ops.devices import constant
-from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.ops.precision import to_float64
 from avalanche_realistic.plugins.clip.text_classifier import TextClassifier
 from avalanche_realistic.plugins.clip.zero_shot import TextPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.state.gaussians import ClassGaussians, gaussian_bytes
+from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.state.gaussians import ClassGaussians, draw_features, gaussian_bytes
+from avalanche_realistic.strategy import Strategy
+
+_MARGIN = 0.1  # of the hinge loss, in cosine
+_DRAWS, _PAIR_DRAWS = 10, 20  # for each replayed class and for each hard pair, times beta
+
+
+def separation_loss(features: Tensor, directions: Tensor) -> Tensor:
+    """The hinge loss max(0, m + cos(f, t_new) − cos(f, t_old)) over the hard pairs.
+
+    :param features: Pairs x draws x width: adapted features f of each pair's old class.
+    :param directions: For each pair, t_new − t_old, the difference of its unit text features.
+    """
+    return (_MARGIN + F.normalize(features, dim=2) @ directions[:, :, None]).relu().mean()
 
 
 def fuse(before: Tensor, after: Tensor, bias: float) -> Tensor:
     """Keep the large changes, and ``bias`` or more of the small, in the old weights' own basis."""
-    old = wide(before)
+    old = to_float64(before)
     basis = torch.linalg.svd(old).U
-    change = basis.T @ (wide(after) - old)
+    change = basis.T @ (to_float64(after) - old)
     if not change.any():
         return before
     kept = (change.abs() / change.abs().max() + bias).clamp(max=1)
@@ -36,19 +50,43 @@ def shrink(covariance: Tensor) -> Tensor:
 
 
 class AdaptedClassifier(TextClassifier):
+    """CLIP, with one trained matrix on its frozen image features."""
+
     adapter: nn.Linear
 
-    def __init__(self, backbone: Any) -> None:
+    def __init__(self, backbone: nn.Module) -> None:
         super().__init__(backbone)
         width = feature_width(backbone)
         self.declare("parameter", adapter=nn.Linear(width, width, bias=False))
 
-    def features(self, images: Tensor, memo: Memo) -> Tensor:
-        memo.last["features"] = super().features(images, memo)
-        return self.adapter(memo.last["features"])
+    def run(self, images: Tensor, context: PassContext) -> Output:
+        if self.prepare.augments or images.requires_grad:
+            frozen = self.encode(self.prepare(images))
+        else:
+            frozen = self.frozen_features(images, context)
+        features = self.adapter(frozen)
+        return Output(self.classify(features), features, images, frozen)
 
 
-class RAPFPlugin(TextPlugin):
+class _Replay(Stateful):
+    """The old classes' Gaussians, and what a task draws from them. Rows index the Gaussians."""
+
+    gaussians: ClassGaussians
+    weight_before: Tensor | None
+    factors: dict[int, Tensor] | None
+    order: list[int]
+    pair_rows: list[int]
+    pair_directions: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("model", lifetime="task", weight_before=None)
+        self.declare("feature", lifetime="task", pair_directions=None)
+        self.declare("bookkeeping", lifetime="task", order=[], pair_rows=[])
+        self.declare("cache", factors=None)
+
+
+class RAPFPlugin(TextPlugin[AdaptedClassifier]):
     """RAPF (Huang et al., ECCV 2024, arXiv:2407.14143).
 
     Trains one matrix on frozen CLIP image features. Old classes are replayed from Gaussians, and
@@ -68,7 +106,9 @@ class RAPFPlugin(TextPlugin):
     """
 
     paper_template = "a good photo of a {}."
-    masks_other_tasks = False
+    masks_other_tasks = suits_replay = False
+    state_class = _Replay
+    state: _Replay
 
     def __init__(
         self,
@@ -86,84 +126,84 @@ class RAPFPlugin(TextPlugin):
         require_at_least(0, pair_distance=pair_distance, fusion_bias=fusion_bias)
         self.beta, self.classes_per_step, self.shrinkage = beta, classes_per_step, shrinkage
         self.pair_distance, self.fusion_bias = pair_distance, fusion_bias
-        self._task: dict[str, Any] = {}  # what the current task needs, dropped when it ends
 
     def planned_bytes(self, plan: Plan) -> int:
         return 4 * plan.width**2 + plan.classes * gaussian_bytes(plan.width)
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def build(self, backbone: nn.Module) -> AdaptedClassifier:
         self.state.declare("feature", gaussians=ClassGaussians(feature_width(backbone)))
-        return AdaptedClassifier(backbone)
+        model = AdaptedClassifier(backbone)
+        if self.initialization == "auto":  # it then starts as zero-shot CLIP
+            nn.init.eye_(model.adapter.weight)
+        return model
 
-    def begin(self, strategy: Any) -> None:
-        super().begin(strategy)
-        gaussians, self._task = self.state.gaussians, {}
-        if not gaussians.classes:
+    def _old_rows(self) -> list[int]:
+        old = set(self.old_classes)
+        return [row for row, label in enumerate(self.state.gaussians.classes) if label in old]
+
+    def begin(self, strategy: Strategy) -> None:
+        model, state, rows = self.model, self.state, self._old_rows()
+        if not rows or state.weight_before is not None:
             return
-        rows = range(len(gaussians.classes))
-        if self.shrinkage:
-            factors = [torch.linalg.cholesky(shrink(gaussians.covariance(row))) for row in rows]
-        else:
-            factors = [gaussians.factor(row) for row in rows]
-        new = [label for label in self.classes if label not in gaussians.classes]
+        old = [state.gaussians.classes[row] for row in rows]
         old_text, new_text = (
-            self.model.text_features()[self.model.head.places(c)] for c in (gaussians.classes, new)
+            model.text_features()[model.head.places(c)] for c in (old, self.task.new_classes)
         )
-        old_rows, new_rows = (torch.cdist(old_text, new_text) < self.pair_distance).nonzero().T
-        self._task = {
-            "weight": self.model.adapter.weight.detach().clone(),
-            "factors": [factor.to(gaussians.means) for factor in factors],
-            "pair rows": old_rows.tolist(),
-            "pair directions": new_text[new_rows] - old_text[old_rows],
-        }
-        self.log(strategy, "hard_pairs", len(old_rows))
+        olds, news = (torch.cdist(old_text, new_text) < self.pair_distance).nonzero().T
+        state.pair_rows = [rows[place] for place in olds.tolist()]
+        state.pair_directions = new_text[news] - old_text[olds]
+        state.weight_before = model.adapter.weight.detach().clone()
+        self.log(strategy, "hard_pairs", len(olds))
 
-    def before_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        if self._task:
-            count = len(self.state.gaussians.classes)
-            self._task["order"] = torch.randperm(count).tolist()
-            enough = max(2, -(-count // len(strategy.dataloader)))
-            self._task["per step"] = self.classes_per_step or enough
+    resume = begin
+
+    def before_training_epoch(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        if (rows := self._old_rows()) and (self.task.piece == 0 or not self.state.order):
+            self.state.order = [rows[place] for place in torch.randperm(len(rows)).tolist()]
 
     def draw(self, rows: list[int], count: int) -> Tensor:
         """Rows x count x width features, from those rows' Gaussians."""
-        means, factors = self.state.gaussians.means, self._task["factors"]
-        noise = torch.randn(
-            len(rows), count, means.shape[1], device=means.device, dtype=means.dtype
-        )
-        pairs = zip(rows, noise, strict=True)
-        return torch.stack([torch.addmm(means[row], z, factors[row].T) for row, z in pairs])
+        gaussians = self.state.gaussians
 
-    def penalty(self, strategy: Any) -> Tensor | None:
-        model, task, gaussians = self.model, self._task, self.state.gaussians
-        if strategy.clock.train_exp_epochs == 0:
-            gaussians.add(self.memo.last["features"], strategy.mb_y)
-        if not task:
-            return None
-        start = strategy.clock.train_epoch_iterations * task["per step"]
-        rows = [
-            task["order"][i % len(task["order"])] for i in range(start, start + task["per step"])
-        ]
-        drawn = self.draw(rows, int(10 * self.beta))
-        labels = constant([gaussians.classes[row] for row in rows], strategy.mb_y)
-        logits = model.head(
-            model.similarity(model.adapter(drawn.flatten(0, 1)), model.text_features())
-        )
-        replay = F.cross_entropy(logits, labels.repeat_interleave(drawn.shape[1]))
-        # With the strategy's own loss, this makes one mean over the real and the drawn rows.
+        def factor(row: int) -> Tensor:
+            if not self.shrinkage:
+                return gaussians.factor(row)
+            return torch.linalg.cholesky(shrink(gaussians.covariance(row))).to(gaussians.means)
+
+        if self.state.factors is None:
+            self.state.factors = {row: factor(row) for row in self._old_rows()}
+        means, factors = [gaussians.means[r] for r in rows], [self.state.factors[r] for r in rows]
+        return draw_features(means, factors, count)
+
+    def _replayed_rows(self, strategy: Strategy) -> list[int]:
+        """The old classes take turns, so that an epoch reaches all of them."""
+        order, steps = self.state.order, len(strategy.dataloader)
+        count = self.classes_per_step or max(2, -(-len(order) // (steps * self.task.pieces)))
+        start = (self.task.piece * steps + strategy.clock.train_epoch_iterations) * count
+        return [order[turn % len(order)] for turn in range(start, start + count)]
+
+    def loss(self, strategy: Strategy) -> Tensor:
+        """One mean cross-entropy over real and drawn features, plus :func:`separation_loss`."""
+        model, state, frozen = self.model, self.state, self.output.frozen_features
+        if self.is_first_pass(strategy) and frozen is not None:
+            state.gaussians.add(frozen, strategy.mb_y)
+        if not self.old_classes:
+            return super().loss(strategy)
+        rows, count = self._replayed_rows(strategy), int(_DRAWS * self.beta)
+        logits = model.classify(model.adapter(self.draw(rows, count).flatten(0, 1)))
+        labels = constant([state.gaussians.classes[row] for row in rows], strategy.mb_y)
+        replay = F.cross_entropy(logits, labels.repeat_interleave(count))
         share = len(logits) / (len(logits) + len(strategy.mb_y))
-        loss = share * (replay - F.cross_entropy(strategy.mb_output, strategy.mb_y))
-        if task["pair rows"]:
-            near = F.normalize(
-                model.adapter(self.draw(task["pair rows"], int(20 * self.beta))), dim=2
-            )
-            loss = loss + (0.1 + near @ task["pair directions"][:, :, None]).relu().mean()
+        loss = super().loss(strategy) + share * (replay - strategy.loss)
+        if state.pair_rows:
+            near = model.adapter(self.draw(state.pair_rows, int(_PAIR_DRAWS * self.beta)))
+            loss = loss + separation_loss(near, state.pair_directions)
         return loss
 
     @torch.no_grad()
-    def finish(self, strategy: Any) -> None:
+    def finish(self, strategy: Strategy) -> None:
         self.state.gaussians.settle()
-        if self._task:
+        self.state.clear_caches()
+        if self.state.weight_before is not None:
             weight = self.model.adapter.weight
-            weight.copy_(fuse(self._task["weight"], weight, self.fusion_bias))
-        self._task = {}
+            weight.copy_(fuse(self.state.weight_before, weight, self.fusion_bias))

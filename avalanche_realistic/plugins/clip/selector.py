@@ -10,6 +10,7 @@ _HIDDEN, _STEPS, _BATCH = 100, 300, 64
 
 
 def autoencoder_bytes(width: int) -> int:
+    """The size of one task's autoencoder and threshold."""
     return 4 * (2 * width * _HIDDEN + _HIDDEN + width + 1)
 
 
@@ -40,6 +41,7 @@ class Selector(Stateful):
 
     @torch.enable_grad()
     def learn(self, features: Tensor) -> None:
+        """Train an autoencoder for one more task on its features."""
         inputs = features[torch.randperm(len(features))].sigmoid().to(self.limits)
         held = len(inputs) // 5 if self.threshold is None else 0
         layers = nn.Linear(inputs.shape[1], _HIDDEN), nn.Linear(_HIDDEN, inputs.shape[1])

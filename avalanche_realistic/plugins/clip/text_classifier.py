@@ -1,18 +1,16 @@
 """Classification by the nearest class prompt, on a frozen CLIP."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from avalanche_realistic.models.backbones import clip
-from avalanche_realistic.models.classifier import Classifier, Memo
-from avalanche_realistic.models.heads import Head, by_class_id
+from avalanche_realistic.models.backbones.base import Edits
+from avalanche_realistic.models.backbones.clip import OpenClip
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.heads import UNSEEN, Head, by_class_id
 from avalanche_realistic.ops.devices import constant
-
-UNSEEN = -1e3  # added to the logit of a class not yet learned: ranked, but never predicted
 
 
 class TextHead(Head):
@@ -23,9 +21,10 @@ class TextHead(Head):
 
     def __init__(self) -> None:
         super().__init__()
-        self.note(named=[], tokens=[])
+        self.declare("bookkeeping", named=[], tokens=[])
 
     def name(self, names: Mapping[int, str], tokens: Tensor) -> None:
+        """Take the tokens of each named class's prompt."""
         first: dict[tuple[int, ...], int] = {}
         for label, row in zip(names, tokens.tolist(), strict=True):
             if (other := first.setdefault(tuple(row), label)) != label:
@@ -35,7 +34,7 @@ class TextHead(Head):
                 )
         self.named, self.tokens = list(names), tokens.tolist()
 
-    def open(self, classes: Sequence[int]) -> None:
+    def start_task(self, classes: Sequence[int]) -> None:
         if missing := sorted(set(classes) - set(self.named)):
             raise ValueError(f"class_names has no name for the classes {missing}.")
         self.add_classes(classes)
@@ -52,31 +51,33 @@ class TextHead(Head):
         return by_class_id(scores + shift, self.named)
 
 
-class TextClassifier(Classifier):
+class TextClassifier(Classifier[TextHead]):
     """Plain zero-shot CLIP."""
 
+    encoder: OpenClip
+    text: Tensor | None
     scores_unseen = True
 
-    def __init__(self, backbone: Any) -> None:
+    def __init__(self, backbone: nn.Module) -> None:
         super().__init__(backbone, TextHead())
-
-    def encoder_parts(self) -> list[torch.nn.Module]:
-        return [self.backbone.visual]
+        self.declare("cache", text=None)
 
     def text_features(self) -> Tensor:
         """The unit feature of each named class. Each prompt is encoded once."""
-        if "text" not in self.derived:
+        if self.text is None:
             with torch.no_grad():
-                self.derived["text"] = self.encode_classes(self.head.named)
-        return self.derived["text"]
+                self.text = self.encode_classes(self.head.named)
+        return self.text
 
-    def encode_classes(self, classes: Sequence[int], additions: clip.Additions = ()) -> Tensor:
+    def encode_classes(self, classes: Sequence[int], edits: Edits | None = None) -> Tensor:
+        """The unit features of those classes' prompts."""
         tokens = torch.tensor([self.head.tokens[place] for place in self.head.places(classes)])
-        parts = [clip.encode_tokens(self.backbone, part, additions) for part in tokens.split(256)]
+        parts = [self.encoder.text_features(part, edits) for part in tokens.split(256)]
         return F.normalize(torch.cat(parts))
 
     def similarity(self, features: Tensor, text: Tensor) -> Tensor:
-        return self.backbone.logit_scale.exp() * F.normalize(features) @ text.T
+        """CLIP's scaled cosines between images and texts."""
+        return self.encoder.logit_scale * F.normalize(features) @ text.T
 
-    def logits(self, images: Tensor, memo: Memo) -> Tensor:
-        return self.head(self.similarity(self.features(images, memo), self.text_features()))
+    def classify(self, features: Tensor) -> Tensor:
+        return self.head(self.similarity(features, self.text_features()))

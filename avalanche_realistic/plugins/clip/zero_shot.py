@@ -1,18 +1,21 @@
 """Zero-shot CLIP, and what the methods that build on it share."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from avalanche_realistic.benchmarks.experiences import benchmark_of
-from avalanche_realistic.models.backbones import clip
-from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.backbone import require_clip
 from avalanche_realistic.plugins.clip.text_classifier import TextClassifier
 from avalanche_realistic.plugins.core.method import MethodPlugin
+from avalanche_realistic.plugins.core.stream import Streams
+from avalanche_realistic.strategy import Experience, Strategy
+
+TextT = TypeVar("TextT", bound=TextClassifier)
 
 
-class TextPlugin(MethodPlugin):
+class TextPlugin(MethodPlugin[TextT]):
     """A method that classifies by class names.
 
     :param class_names: Readable names, indexed by class id. Our benchmarks bring their own.
@@ -21,6 +24,8 @@ class TextPlugin(MethodPlugin):
     """
 
     paper_template = "a photo of a {}."
+    streams = Streams(restarting_labels=False)  # names go by class id
+    suits_alignment = False
 
     def __init__(
         self,
@@ -37,9 +42,9 @@ class TextPlugin(MethodPlugin):
             raise ValueError(f"The template {self.template!r} needs {{}} for the class's name.")
 
     def check_backbone(self, backbone: nn.Module) -> None:
-        clip.require_clip(backbone, type(self).__name__)
+        require_clip(backbone, type(self).__name__)
 
-    def _name_classes(self, experience: Any) -> None:
+    def _name_classes(self, experience: Experience) -> None:
         if self.model.head.named:
             return
         given = self.class_names
@@ -54,20 +59,20 @@ class TextPlugin(MethodPlugin):
         pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
         names = {int(label): str(name) for label, name in pairs}
         prompts = [self.template.replace("{}", name) for name in names.values()]
-        backbone = self.model.backbone
-        tokens = self.tokenizer(prompts) if self.tokenizer else clip.tokenize(backbone, prompts)
-        self.model.head.name(names, tokens)
+        self.model.head.name(names, (self.tokenizer or self.model.encoder.tokenize)(prompts))
 
-    def begin(self, strategy: Any) -> None:
+    def after_train_dataset_adaptation(
+        self, strategy: Strategy, *args: object, **kwargs: object
+    ) -> None:
         self._name_classes(strategy.experience)
-        super().begin(strategy)
+        super().after_train_dataset_adaptation(strategy, **kwargs)
 
-    def before_eval_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_eval_exp(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         super().before_eval_exp(strategy, **kwargs)
         self._name_classes(strategy.experience)
 
 
-class ZeroShotPlugin(TextPlugin):
+class ZeroShotPlugin(TextPlugin[TextClassifier]):
     """Plain CLIP (Radford et al., arXiv:2103.00020), choosing among the classes seen so far.
 
     It learns and stores nothing.
@@ -75,12 +80,15 @@ class ZeroShotPlugin(TextPlugin):
     >>> plugin = ZeroShotPlugin(template="a good photo of a {}.")
     """
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    streams = Streams(no_boundaries=True, restarting_labels=False)
+    suits_replay = False
+
+    def build(self, backbone: nn.Module) -> TextClassifier:
         return TextClassifier(backbone)
 
     def takes_steps(self) -> bool:
         return False
 
-    def finish(self, strategy: Any) -> None:
-        if self.model.prepare.raw is None:
-            next(self.batches(strategy))  # which decides whether the images are raw
+    def observe(self, strategy: Strategy) -> None:
+        if self.model.prepare.scale is None:  # the first batch tells the range of the pixels
+            next(self.batches(strategy, strategy.experience.dataset.eval()))

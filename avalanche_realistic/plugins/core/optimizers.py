@@ -1,41 +1,45 @@
-"""An optimizer's state as declared state, for a method that carries it across experiences."""
+"""Keeping the user's optimizer in step with a model that grows."""
 
-import math
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.strategy import Strategy
+
+Parameters = Mapping[str, nn.Parameter]
+OptimizerState = dict[str, dict[str, Tensor]]  # by the name of each parameter
 
 
-class KeptOptimizerState(Stateful):
-    """Holds the state between experiences. That of a parameter whose shape changes is dropped."""
+def sync_optimizer(strategy: Strategy, parameters: Parameters) -> None:
+    """Drop replaced parameters, and put new ones in the group with the highest learning rate.
 
-    numbers: Tensor
-    layout: list[Any]
+    Avalanche would guess a group from the parameter's name, and fail.
+    """
+    gone = set((strategy.optimized_param_id or {}).values()) - set(parameters.values())
+    groups = strategy.optimizer.param_groups
+    for group in groups:
+        group["params"][:] = [p for p in group["params"] if p not in gone]
+        group.pop("param_names", None)  # they would no longer line up
+    for parameter in gone:
+        strategy.optimizer.state.pop(parameter, None)
+    present = {p for group in groups for p in group["params"]}
+    fastest = max(groups, key=lambda group: group["lr"])
+    fastest["params"] += [p for p in parameters.values() if p not in present]
+    strategy.optimized_param_id = dict(parameters)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.declare("parameter", numbers=torch.zeros(0))
-        self.note(layout=[])
 
-    def keep(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-        entries = [
-            (name, key, list(parameter.shape), value)
-            for name, parameter in model.named_parameters()
-            for key, value in optimizer.state.get(parameter, {}).items()
-            if isinstance(value, Tensor)
-        ]
-        self.layout = [[name, key, shape, list(value.shape)] for name, key, shape, value in entries]
-        flat = [value.flatten().to(self.numbers) for *_, value in entries]
-        self.numbers = torch.cat([self.numbers[:0], *flat])
+def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> OptimizerState:
+    """The optimizer's own tensors, such as momentum, by the names of their parameters."""
+    return {n: dict(optimizer.state[p]) for n, p in parameters.items() if optimizer.state.get(p)}
 
-    def restore(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-        parameters = dict(model.named_parameters())
-        parts = self.numbers.split([math.prod(shape) for *_, shape in self.layout])
-        for (name, key, owner, shape), part in zip(self.layout, parts, strict=True):
-            if list(parameters[name].shape) == owner:
-                value = part.view(shape).clone()
-                optimizer.state[parameters[name]][key] = value.cpu() if key == "step" else value
-        self.layout, self.numbers = [], self.numbers.new_zeros(0)
+
+def restore_optimizer(
+    optimizer: torch.optim.Optimizer, parameters: Parameters, state: OptimizerState
+) -> None:
+    """Restore :func:`optimizer_state`. That of a parameter whose shape has changed is dropped."""
+    for name, values in state.items():
+        shapes = {v.shape for v in values.values() if isinstance(v, Tensor) and v.ndim}
+        if name in parameters and shapes <= {parameters[name].shape}:
+            own = {key: v.cpu() if key == "step" else v for key, v in values.items()}
+            optimizer.state[parameters[name]] = own

@@ -1,24 +1,40 @@
-"""Learning-rate schedules that restart with each experience."""
+"""Learning-rate schedules that restart with each task."""
 
 import math
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from avalanche.core import SupervisedPlugin
 
+from avalanche_realistic.benchmarks.tasks import TaskTracker
 from avalanche_realistic.messages import require_at_least, require_one_of
+from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.strategy import Strategy
 
 Shape = Literal["constant", "cosine", "quarter_cosine", "steps", "warmup_cosine"]
 
 
+class _Position(Stateful):
+    steps_of_a_piece: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tasks = TaskTracker()
+        self.declare("bookkeeping", steps_of_a_piece=0)
+
+
 class SchedulePlugin(SupervisedPlugin):
     """Scales each parameter group's learning rate, and restores it after the experience.
+
+    The online pieces of a task go through one schedule together.
 
     :param shape: In epoch e of E, ``cosine`` gives (1 + cos(πe/E))/2 and ``quarter_cosine`` gives
         cos(0.495πe/(E − 1)). ``steps`` multiplies by ``gamma`` at each milestone.
         ``warmup_cosine`` changes at every step: it rises linearly, then falls as a cosine.
     :param milestones: The epochs of ``steps``, counted from 0.
     :param gamma: The factor of ``steps``.
-    :param warmup: The rising steps of ``warmup_cosine``.
+    :param warmup: The number of rising steps of ``warmup_cosine``.
+    :param delay: The schedule starts so many epochs (or steps) late. The code of CODA-Prompt and
+        InfLoRA has a delay of 1.
 
     >>> SchedulePlugin(shape="steps", milestones=[4, 10]).factor(4, 15)
     0.1
@@ -33,15 +49,19 @@ class SchedulePlugin(SupervisedPlugin):
         milestones: list[int] | None = None,
         gamma: float = 0.1,
         warmup: int = 30,
+        delay: int = 0,
     ) -> None:
         super().__init__()
         require_one_of("schedule", shape, get_args(Shape))
-        require_at_least(0, gamma=gamma, warmup=warmup)
+        require_at_least(0, gamma=gamma, warmup=warmup, delay=delay)
         self.shape, self.milestones, self.gamma, self.warmup = shape, milestones, gamma, warmup
+        self.delay = delay
+        self.state = _Position()
         self._rates: list[float] = []
 
     def factor(self, now: int, total: int) -> float:
         """The multiplier at epoch (or step) ``now`` of ``total``."""
+        now = max(now - self.delay, 0)
         if self.shape == "cosine":
             return (1 + math.cos(math.pi * now / total)) / 2
         if self.shape == "quarter_cosine":
@@ -54,22 +74,31 @@ class SchedulePlugin(SupervisedPlugin):
             return (1 + math.cos(math.pi * (now - self.warmup) / max(total - self.warmup, 1))) / 2
         return 1.0
 
-    def _scale(self, strategy: Any, factor: float) -> None:
+    def _scale(self, strategy: Strategy, factor: float) -> None:
         for group, rate in zip(strategy.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
 
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        self._task = self.state.tasks.start(strategy.experience)
+        if self.shape == "warmup_cosine" and not self._task.has_boundaries:
+            raise ValueError("A warmup_cosine schedule needs task boundaries. Use a constant one.")
         # Rates are still held if the last experience was interrupted.
         self._rates = self._rates or [group["lr"] for group in strategy.optimizer.param_groups]
 
-    def before_training_epoch(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self._steps = strategy.train_epochs * len(strategy.dataloader)
-        self._scale(strategy, self.factor(strategy.clock.train_exp_epochs, strategy.train_epochs))
+    def before_training_epoch(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        task, epochs, epoch = self._task, strategy.train_epochs, strategy.clock.train_exp_epochs
+        if task.piece == 0:
+            self.state.steps_of_a_piece = epochs * len(strategy.dataloader)
+        if task.has_boundaries:
+            epoch = (task.piece * epochs + epoch) // task.pieces
+        self._scale(strategy, self.factor(epoch, epochs))
 
-    def before_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_update(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         if self.shape == "warmup_cosine":
-            self._scale(strategy, self.factor(strategy.clock.train_exp_iterations, self._steps))
+            steps = self.state.steps_of_a_piece  # the last piece may have fewer
+            now = self._task.piece * steps + strategy.clock.train_exp_iterations
+            self._scale(strategy, self.factor(now, self._task.pieces * steps))
 
-    def after_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         self._scale(strategy, 1.0)
         self._rates = []

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from avalanche_realistic.models.heads import Head, by_class_id, log_posteriors
 from avalanche_realistic.ops import packed
+from avalanche_realistic.ops.moments import merge_moments
 from avalanche_realistic.ops.ridge import solve_stably
 
 NARROWEST, WIDEST = 8, 32_768
@@ -20,6 +21,8 @@ def discriminant_bytes(width: int, classes: int) -> int:
 
 
 def width_within(budget_mb: float, classes: int) -> int:
+    """The most features that a head for so many classes can keep within the budget."""
+
     def megabytes(width: int) -> float:
         return discriminant_bytes(width, classes) / 1e6
 
@@ -40,7 +43,7 @@ class DiscriminantHead(Head):
     To make room for new classes it drops its last features. What remains is exactly what a head
     that began so narrow would hold.
 
-    :ivar stale: Whether the weights lag behind the statistics. Predicting brings them up to date.
+    :ivar stale: Whether the weights lag behind the statistics. Predictions then use a cached solve.
     """
 
     scatter: Tensor
@@ -48,6 +51,7 @@ class DiscriminantHead(Head):
     counts: Tensor
     weights: Tensor
     stale: bool
+    solved: Tensor | None
 
     def __init__(self, budget_mb: float, shrinkage: float) -> None:
         super().__init__()
@@ -55,7 +59,12 @@ class DiscriminantHead(Head):
         counts = torch.zeros(0, dtype=torch.int64)
         self.declare("feature", scatter=torch.zeros(0), means=torch.zeros(0, 0), counts=counts)
         self.declare("parameter", weights=torch.zeros(0, 1))
-        self.note(stale=False)
+        self.declare("bookkeeping", stale=False)
+        self.declare("cache", solved=None)
+
+    def start_task(self, classes: Sequence[int]) -> None:
+        """Only check that the classes will fit. Each is added with its first sample."""
+        width_within(self.budget_mb, len({*self.classes, *classes}))
 
     def _make_room(self, classes: Sequence[int], offered: int) -> None:
         count, held = len({*self.classes, *classes}), self.means.shape[1]
@@ -75,31 +84,33 @@ class DiscriminantHead(Head):
         classes, places, counts = labels.unique(return_inverse=True, return_counts=True)
         self._make_room(classes.tolist(), features.shape[1])
         features, rows = features[:, : self.means.shape[1]].to(self.means), self.rows_of(classes)
-        new, old = counts[:, None].to(features), self.counts[rows, None].to(features)
-        means = torch.zeros_like(self.means[rows]).index_add_(0, places, features) / new
-        shift, share = means - self.means[rows], new / (old + new)
-        between = shift * (old * share).sqrt()
-        packed.add_gram(self.scatter, torch.cat([features - means[places], between]))
-        self.means[rows] += shift * share
+        merged = merge_moments(self.means[rows], self.counts[rows], features, places)
+        packed.add_gram(self.scatter, merged.deviations)
+        self.means[rows] = merged.means
         self.counts[rows] += counts
-        self.stale = True
+        self.stale, self.solved = True, None
 
     @torch.no_grad()
+    def _present_weights(self) -> Tensor:
+        """Row c is Σ⁻¹(μ_c − μ) at unit length in the whitened space, with its bias."""
+        if self.stale and self.solved is None:
+            samples, centre = int(self.counts.sum()), self.means.mean(0)
+            # One imagined sample of unit variance keeps this above 0 while classes have one image.
+            spread = (packed.trace(self.scatter) + len(centre)) / samples
+            offsets = self.means - centre
+            slopes = samples * solve_stably(self.scatter, offsets.T, self.shrinkage * spread).T
+            slopes /= (slopes * offsets).sum(1, keepdim=True).clamp(min=1e-30).sqrt()
+            biases = -(slopes * centre).sum(1, keepdim=True)
+            self.solved = torch.cat([slopes, biases], 1).to(self.weights)
+        return self.weights if self.solved is None else self.solved
+
     def solve(self) -> None:
-        if not self.stale:
-            return
-        samples, centre = int(self.counts.sum()), self.means.mean(0)
-        # One imagined sample of unit variance keeps this above 0 while classes have one image.
-        spread = (packed.trace(self.scatter) + len(centre)) / samples
-        offsets = self.means - centre
-        slopes = samples * solve_stably(self.scatter, offsets.T, self.shrinkage * spread).T
-        slopes /= (slopes * offsets).sum(1, keepdim=True).clamp(min=1e-30).sqrt()
-        biases = -(slopes * centre).sum(1, keepdim=True)
-        self.weights.copy_(torch.cat([slopes, biases], 1))
-        self.stale = False
+        """Bring the stored weights up to date."""
+        self.weights.copy_(self._present_weights())
+        self.stale, self.solved = False, None
 
     def forward(self, features: Tensor) -> Tensor:
-        self.solve()
-        slopes, biases = self.weights[:, :-1], self.weights[:, -1]
+        weights = self._present_weights()
+        slopes, biases = weights[:, :-1], weights[:, -1]
         scores = F.linear(features[:, : slopes.shape[1]], slopes, biases)
         return by_class_id(log_posteriors(scores), self.classes)

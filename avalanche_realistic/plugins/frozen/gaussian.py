@@ -1,6 +1,5 @@
 """A generative classifier: one Gaussian of frozen features for each class."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,20 +8,21 @@ from torch import Tensor, nn
 from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import Head, by_class_id, log_posteriors
-from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.frozen.base import FrozenPlugin
 from avalanche_realistic.state.gaussians import ClassGaussians, gaussian_bytes
+from avalanche_realistic.strategy import Strategy
 
 
 class GaussianHead(Head):
     """Log-posteriors under equal class priors."""
 
+    whiteners: list[Tensor] | None
+
     def __init__(self, width: int, shrinkage: float) -> None:
         super().__init__()
         self.shrinkage, self.gaussians = shrinkage, ClassGaussians(width)
-
-    def open(self, classes: Sequence[int]) -> None:
-        self.add_classes(classes)
+        self.declare("cache", whiteners=None)
 
     def _whitener(self, row: int) -> Tensor:
         covariance = self.gaussians.covariance(row)
@@ -36,16 +36,16 @@ class GaussianHead(Head):
         means = self.gaussians.means
         if not len(means):
             return by_class_id(features[:, :0], [])
-        if "whiteners" not in self.derived:
-            self.derived["whiteners"] = [self._whitener(row) for row in range(len(means))]
+        if self.whiteners is None:
+            self.whiteners = [self._whitener(row) for row in range(len(means))]
         densities = [
             whitener.diagonal().log().sum() - ((features - mean) @ whitener.T).square().sum(1) / 2
-            for mean, whitener in zip(means, self.derived["whiteners"], strict=True)
+            for mean, whitener in zip(means, self.whiteners, strict=True)
         ]
         return by_class_id(log_posteriors(torch.stack(densities, 1)), self.gaussians.classes)
 
 
-class GaussianPlugin(MethodPlugin):
+class GaussianPlugin(FrozenPlugin[Classifier[GaussianHead]]):
     """Bayes' rule over one Gaussian of frozen features for each class.
 
     The third reference learner of *Class Incremental Learning from First Principles: A Review*.
@@ -63,20 +63,16 @@ class GaussianPlugin(MethodPlugin):
             raise ValueError(f"shrinkage is a share from 0 to 1, not {shrinkage}.")
         self.shrinkage = shrinkage
 
-    several_processes = True
-
     def planned_bytes(self, plan: Plan) -> int:
         return plan.classes * gaussian_bytes(plan.width)
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def build(self, backbone: nn.Module) -> Classifier[GaussianHead]:
         return Classifier(backbone, GaussianHead(feature_width(backbone), self.shrinkage))
 
-    def takes_steps(self) -> bool:
-        return False
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        self.model.head.gaussians.add(features, labels)
 
-    def finish(self, strategy: Any) -> None:
-        head = self.model.head
-        for features, labels in self.frozen_features(strategy):
-            head.gaussians.add(features, labels)
-        head.gaussians.settle()
-        head.derived.clear()
+    def observe(self, strategy: Strategy) -> None:
+        super().observe(strategy)
+        self.model.head.gaussians.settle()
+        self.model.head.clear_caches()

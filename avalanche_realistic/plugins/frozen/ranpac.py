@@ -1,6 +1,7 @@
 """RanPAC: ridge regression on random projections of frozen features."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -8,43 +9,85 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least, require_one_of
-from avalanche_realistic.models.backbone import feature_width
-from avalanche_realistic.models.backbones import vit
-from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.backbone import feature_width, require_vit
+from avalanche_realistic.models.classifier import Classifier, Output, PassContext
+from avalanche_realistic.models.heads import CosineHead
 from avalanche_realistic.models.preprocess import Transforms
-from avalanche_realistic.models.tuned import TunedClassifier
 from avalanche_realistic.models.tuning import AdapterTuning, ScaleShiftTuning
-from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.sizing import Plan, module_bytes
+from avalanche_realistic.plugins.core.stream import Streams
+from avalanche_realistic.plugins.frozen.base import FrozenPlugin
 from avalanche_realistic.plugins.frozen.ridge_head import RidgeHead
 from avalanche_realistic.state.cache import FeatureCache
+from avalanche_realistic.state.declarations import GrowingModules, Stateful
+from avalanche_realistic.strategy import Strategy
 
 RIDGES = [10.0**exponent for exponent in range(-8, 9)]
-_UNSEARCHED_RIDGE = 1e4  # until an experience has two samples to search on
+_UNSEARCHED_RIDGE = 1e4  # until a task has two samples to search on
 
 
-class RanPACPlugin(MethodPlugin):
+class TunedClassifier(Classifier[RidgeHead]):
+    """A frozen backbone with a small addition that is tuned once, and then fixed for good.
+
+    While the addition learns, a temporary cosine head stands in for the real one.
+    """
+
+    tuning: nn.Module
+    temporary: GrowingModules[CosineHead]
+
+    def __init__(self, backbone: nn.Module, head: RidgeHead, tuning: nn.Module) -> None:
+        super().__init__(backbone, head)
+        temporary = GrowingModules(partial(CosineHead, self.encoder.width))
+        self.declare("parameter", tuning=tuning, temporary=temporary)
+
+    def encode(self, view: Tensor) -> Tensor:
+        return self.tuning(self.encoder, view)
+
+    def encoder_parts(self) -> list[nn.Module]:
+        return [self.backbone, self.tuning]
+
+    def run(self, images: Tensor, context: PassContext) -> Output:
+        if not self.temporary:
+            return super().run(images, context)
+        view = self.prepare(images)
+        features = self.by_rows(lambda rows: self.encode(view[rows]), view, context)
+        return Output(self.temporary[0](features), features, view)
+
+
+class _SearchState(Stateful):
+    seed: int
+    searched: Tensor
+    gathered: list[list[Tensor]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("feature", lifetime="task", gathered=[])
+
+
+class RanPACPlugin(FrozenPlugin[Classifier[RidgeHead]]):
     """RanPAC (McDonnell et al., NeurIPS 2023, arXiv:2307.02251).
 
-    Tunes a small addition to a frozen ViT on the first experience, with the strategy's optimizer
+    Tunes a small addition to a frozen ViT on the first task, with the strategy's optimizer
     and epochs. From then on it takes no gradient step: it sums products of randomly projected
-    features, and classifies by ridge regression. Stores one triangle of the Gram matrix, the
+    features h = ReLU(f P), and classifies by
+    ridge regression, W = (Σ hᵀh + λI)⁻¹ Σ hᵀy. Stores one triangle of the Gram matrix, the
     class sums, the projection and the addition. Unlike the authors, it solves in float64.
 
     :param tuning: ``"adapter"``, ``"ssf"``, or ``"none"``, which also works on a CNN.
         ``"auto"`` is the paper's adapter, or none when ``online``.
     :param projection_size: The paper's M. With 0, the features are used as they are.
-    :param ridge: A fixed ridge. By default it is searched on each experience, as in the paper.
+    :param ridge: A fixed ridge. By default it is searched on each task, as in the paper.
     :param online: Read each sample once. The features that the search needs are charged.
     :param adapter_rank: The width of the adapters' bottleneck.
     :param dual: Keep and charge the features while they are fewer than M / 2, to solve faster.
-    :param seed: For the projection and the search's split. By default, torch's initial seed.
+    :param seed: Draws the projection and the search's split. By default, torch's initial seed.
 
     >>> plugin = RanPACPlugin(online=True, projection_size=2000)
     """
 
     paper_transforms = Transforms(scale=(0.05, 1.0), flip=True)
-    several_processes = True
+    state_class = _SearchState
+    state: _SearchState
 
     def __init__(
         self,
@@ -71,15 +114,24 @@ class RanPACPlugin(MethodPlugin):
             )
         self.tuning, self.projection_size, self.ridge = tuning, projection_size, ridge
         self.online, self.adapter_rank, self.dual, self.seed = online, adapter_rank, dual, seed
+        self.streams = Streams(
+            no_boundaries=tuning == "none" and ridge is not None,
+            hint="RanPAC needs none with tuning='none' and a fixed ridge.",
+        )
 
     def check_backbone(self, backbone: nn.Module) -> None:
-        if self.tuning != "none":
-            vit.require_plain(backbone, "RanPAC's tuning (tuning='none' takes any backbone)")
+        if self.tuning == "none":
+            return
+        vit = require_vit(backbone, "RanPAC's tuning (tuning='none' takes any backbone)")
+        chosen = self.execution
+        if self.tuning == "ssf" and (vit.recomputes or chosen.checkpointing or chosen.compile):
+            raise ValueError("SSF tuning works without checkpointing and compiling only.")
 
     def _make_tuning(self, backbone: nn.Module) -> nn.Module:
-        if self.tuning == "ssf":
-            return ScaleShiftTuning(backbone)
-        return AdapterTuning(backbone, self.adapter_rank)
+        vit = require_vit(backbone, "RanPAC's tuning")
+        return (
+            ScaleShiftTuning(vit) if self.tuning == "ssf" else AdapterTuning(vit, self.adapter_rank)
+        )
 
     size_option = "projection_size"
 
@@ -99,36 +151,51 @@ class RanPACPlugin(MethodPlugin):
         sums = 2 * side * (side + 1) + 4 * side * plan.classes
         return tuning + sums + 4 * width * (size + early + searched) + 8 * early
 
-    def build(self, backbone: nn.Module) -> Classifier:
-        seed = torch.initial_seed() if self.seed is None else self.seed
+    def _make_head(self, width: int) -> RidgeHead:
         ridge = _UNSEARCHED_RIDGE if self.ridge is None else self.ridge
+        return RidgeHead(width, self.projection_size, ridge, self.state.seed, self.dual)
+
+    def build(self, backbone: nn.Module) -> Classifier[RidgeHead]:
         width = feature_width(backbone)
-        head = RidgeHead(width, self.projection_size, ridge, seed, self.dual)
-        self.state.note(seed=seed)
+        self.state.declare(
+            "bookkeeping", seed=torch.initial_seed() if self.seed is None else self.seed
+        )
         self.state.declare("feature", searched=torch.zeros(0, width))
         if self.tuning == "none":
-            return Classifier(backbone, head)
+            return Classifier(backbone, self._make_head(width))
         self.cache = FeatureCache()  # no other run has these weights, so the disk is no use
-        return TunedClassifier(backbone, head, self._make_tuning(backbone))
+        return TunedClassifier(backbone, self._make_head(width), self._make_tuning(backbone))
 
     def takes_steps(self) -> bool:
-        return self.tuning != "none" and not self.model.tuned
+        return self.tuning != "none" and self.task.number == 0
 
-    def begin(self, strategy: Any) -> None:
-        super().begin(strategy)
-        if self.takes_steps():
-            self.model.start_tuning(self.classes)
+    def begin(self, strategy: Strategy) -> None:
+        if isinstance(self.model, TunedClassifier) and self.takes_steps():
+            self.model.temporary.grow().start_task(self.classes)
 
-    def finish(self, strategy: Any) -> None:
-        if self.takes_steps():
-            self.model.stop_tuning()
-        searched: list[tuple[Tensor, Tensor]] = []
-        for features, labels in self.frozen_features(strategy):
-            self.model.head.learn(features, labels)
-            if self.ridge is None:
-                searched.append((features, labels))
-        if searched:
-            features, labels = map(torch.cat, zip(*searched, strict=True))
+    def resume(self, strategy: Strategy) -> None:
+        model = self.model
+        if isinstance(model, TunedClassifier) and self.takes_steps() and not model.temporary:
+            model.head = self._make_head(model.encoder.width)  # more tuning outdates its sums
+            model.head.start_task(self.classes)
+            self.begin(strategy)
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        self.model.head.learn(features, labels)
+        if self.ridge is None:
+            self.state.gathered.append([features, labels])
+
+    def observe(self, strategy: Strategy) -> None:
+        if not self.takes_steps():
+            super().observe(strategy)
+
+    def finish(self, strategy: Strategy) -> None:
+        if isinstance(self.model, TunedClassifier) and self.takes_steps():
+            self.model.temporary.clear()
+            for features, labels in self.features(strategy):
+                self.learn(features, labels)
+        if self.state.gathered:
+            features, labels = map(torch.cat, zip(*self.state.gathered, strict=True))
             generator = torch.Generator().manual_seed(self.state.seed)
             order = torch.randperm(len(labels), generator=generator)
             self.model.head.search(features[order], labels[order], RIDGES)

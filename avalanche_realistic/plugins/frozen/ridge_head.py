@@ -27,6 +27,8 @@ class RidgeHead(Head):
     early_features: Tensor
     early_rows: Tensor
     strength: float
+    room: int
+    solved: Tensor | None
 
     def __init__(self, width: int, size: int, strength: float, seed: int, dual: bool) -> None:
         super().__init__()
@@ -40,35 +42,37 @@ class RidgeHead(Head):
             early_features=torch.zeros(0, width),
             early_rows=torch.zeros(0, dtype=torch.long),
         )
-        self.note(strength=strength, room=size // 2 if dual else 0)
-        self.room: int
+        self.declare("bookkeeping", strength=strength, room=size // 2 if dual else 0)
+        self.declare("cache", solved=None)
 
-    def open(self, classes: Sequence[int]) -> None:
+    def start_task(self, classes: Sequence[int]) -> None:
         self.cross = F.pad(self.cross, (0, self.add_classes(classes)))
-        self.derived.clear()
+        self.clear_caches()
 
     def _targets(self, rows: Tensor) -> Tensor:
         return F.one_hot(rows, len(self.classes)).to(self.cross)
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
+        """Add samples to G and Q."""
         features, rows = features.to(self.cross), self.rows_of(labels)
         ridge.accumulate(self.gram, self.cross, features, self._targets(rows), self.projection)
         if len(self.early_rows) + len(rows) > self.room:
             self.room = 0
         self.early_features = torch.cat([self.early_features, features])[: self.room].clone()
         self.early_rows = torch.cat([self.early_rows, rows])[: self.room].clone()
-        self.derived.clear()
+        self.clear_caches()
 
     def search(self, features: Tensor, labels: Tensor, candidates: Sequence[float]) -> None:
         """Choose the ridge on these rows, which must be in random order."""
         targets = F.one_hot(labels.unique(return_inverse=True)[1])
         best = ridge.search_ridge(features, targets, self.projection, candidates)
         self.strength = self.strength if best is None else best
-        self.derived.clear()
+        self.clear_caches()
 
     @property
     def weights(self) -> Tensor:
-        if "weights" not in self.derived:
+        """The solution W = (G + λI)⁻¹Q."""
+        if self.solved is None:
             if len(self.early_rows):
                 targets = self._targets(self.early_rows)
                 problem = ridge.RidgeProblem(self.early_features, targets, self.projection)
@@ -77,8 +81,8 @@ class RidgeHead(Head):
                 solved = ridge.solve_stably(self.gram, self.cross, self.strength)
             else:
                 solved = self.cross
-            self.derived["weights"] = solved.to(self.cross, copy=True)
-        return self.derived["weights"]
+            self.solved = solved.to(self.cross, copy=True)
+        return self.solved
 
     def forward(self, features: Tensor) -> Tensor:
         hidden = ridge.expand(features.to(self.cross), self.projection)

@@ -8,22 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from avalanche_realistic.benchmarks.experiences import whole_experience
 from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models.classifier import Classifier
-from avalanche_realistic.ops.precision import wide
+from avalanche_realistic.ops.precision import to_float64
 from avalanche_realistic.ops.subspace import square_factor
 from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.projection.gpm import GPMPlugin, of_layer
-from avalanche_realistic.plugins.projection.projector import Guard, input_columns
+from avalanche_realistic.plugins.projection.classifier import ProjectedClassifier
+from avalanche_realistic.plugins.projection.gpm import GPMPlugin, LayerProjector, of_layer
+from avalanche_realistic.plugins.projection.layers import Layer, input_columns
 from avalanche_realistic.state.declarations import GrowingRows
+from avalanche_realistic.strategy import Strategy
+
+_GROWTH, _ENOUGH = 10, 0.5  # the paper's K and ρ
 
 
 def added_channels(retention: float, channels: int) -> int:
     """How far a layer grows, given the share of its gradient's norm that projection keeps."""
-    return min(channels, math.ceil(max(0.0, 10 * (0.5 - retention))))
+    return min(channels, math.ceil(max(0.0, _GROWTH * (_ENOUGH - retention))))
 
 
-def strongest_mixers(layer: Any, columns: Tensor, count: int) -> Tensor:
+def strongest_mixers(layer: Layer, columns: Tensor, count: int) -> Tensor:
     """Rows that mix the input channels: the leading directions of their patches' strengths."""
     patches = columns.unflatten(0, layer.weight.shape[1:])
     if patches.ndim == 2:
@@ -31,26 +35,28 @@ def strongest_mixers(layer: Any, columns: Tensor, count: int) -> Tensor:
     else:  # a patch's largest singular value, from its far cheaper Gram matrix
         patches = patches.permute(0, 3, 1, 2).cpu()
         strengths = torch.linalg.eigvalsh(patches @ patches.mT)[..., -1].clamp(min=0).sqrt()
-    vectors = torch.linalg.svd(square_factor(wide(strengths)), full_matrices=False).U[:, :count]
+    vectors = torch.linalg.svd(square_factor(to_float64(strengths)), full_matrices=False).U[
+        :, :count
+    ]
     return F.pad(vectors, (0, count - vectors.shape[1])).T
 
 
-class ExpandingGuard(Guard):
+class ExpandingProjector(LayerProjector):
     """The layer also reads mixtures of its input channels, through weights of their own."""
 
     mixers: GrowingRows  # the paper's E, transposed: added channels x channels
     extra: nn.Parameter  # the paper's V: outputs x added channels x kernel
     widths: list[int]  # the added channels in all, at each task
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Layer) -> None:
         super().__init__(layer, compact=True)
         extra = nn.Parameter(layer.weight.new_zeros(0, 0, *layer.weight.shape[2:]))
         self.declare(
             "parameter", mixers=GrowingRows("parameter", layer.weight.shape[1]), extra=extra
         )
-        self.note(widths=[0])
+        self.declare("bookkeeping", widths=[0])
 
-    def open(self, layer: Any) -> None:
+    def fix_mixers(self, layer: Layer) -> None:
         """Start a task at the old width, with the old mixers fixed."""
         self.mixers.grow(self.mixers.live[:0])
         self.widths = [*self.widths, self.widths[-1]]
@@ -60,7 +66,8 @@ class ExpandingGuard(Guard):
                 F.pad(self.extra.detach(), (0, 0) * (self.extra.ndim - 1) + (0, rows))
             )
 
-    def expand(self, layer: Any, mixers: Tensor) -> None:
+    def expand(self, layer: Layer, mixers: Tensor) -> None:
+        """Add one input channel for each row of ``mixers``."""
         outputs, channels, *kernel = layer.weight.shape
         self.mixers.grow(mixers)
         self.widths[-1] += len(mixers)
@@ -71,7 +78,7 @@ class ExpandingGuard(Guard):
         )
         self.spaces[0].widen(new[0].numel())
 
-    def guarded(self, layer: Any) -> list[Tensor]:
+    def parameters_of(self, layer: Layer) -> list[Tensor]:
         return [layer.weight, self.extra] if self.widths[-1] else [layer.weight]
 
     def widened(self, inputs: Tensor) -> Tensor:
@@ -81,13 +88,13 @@ class ExpandingGuard(Guard):
             return torch.cat([inputs, F.linear(inputs, self.mixers())], dim=-1)
         return torch.cat([inputs, F.conv2d(inputs, self.mixers()[..., None, None])], dim=1)
 
-    def weight(self, layer: Any, task: int) -> Tensor:
+    def weight(self, layer: Layer, task: int) -> Tensor:
         if not (width := self.widths[task]):
             return layer.weight
         folded = torch.einsum("oe...,ec->oc...", self.extra[:, :width], self.mixers()[:width])
         return layer.weight + folded
 
-    def addition(self, layer: Any, inputs: Tensor) -> Tensor | None:
+    def addition(self, layer: Layer, inputs: Tensor) -> Tensor | None:
         return inputs @ self.mixers().T @ self.extra.detach().T if self.widths[-1] else None
 
 
@@ -103,7 +110,8 @@ class APIPlugin(GPMPlugin):
         measures without updating.
     :param probe_lr: Their learning rate.
     :param pass_per_task: Without task labels, score each task under its own weights and norm
-        statistics. That is slower, but better once added channels have shifted the statistics.
+        statistics. That is the default: one pass for all tasks is faster, but far less accurate
+        once added channels have shifted the statistics. A loaded model keeps its own choice.
 
     >>> plugin = APIPlugin(horizon=20)
     """
@@ -113,15 +121,15 @@ class APIPlugin(GPMPlugin):
         *,
         probe_epochs: int = 5,
         probe_lr: float = 0.01,
-        pass_per_task: bool = False,
-        **gpm: Any,
+        pass_per_task: bool | None = None,
+        **shared: Any,
     ) -> None:
-        super().__init__(**gpm)
+        super().__init__(**shared)
         require_at_least(0, probe_epochs=probe_epochs, probe_lr=probe_lr)
         self.probe_epochs, self.probe_lr, self.pass_per_task = probe_epochs, probe_lr, pass_per_task
 
-    def make_guard(self, layer: Any) -> Guard:
-        return ExpandingGuard(layer)
+    def make_projector(self, layer: Layer) -> LayerProjector:
+        return ExpandingProjector(layer)
 
     several_processes = False
 
@@ -131,9 +139,10 @@ class APIPlugin(GPMPlugin):
         basis = widest * min(widest // 2, plan.tasks * (self.max_directions or widest))
         return 4 * (basis + added * (size // kernel + outputs * kernel))
 
-    def build(self, backbone: nn.Module) -> Classifier:
-        model: Any = super().build(backbone)
-        model.pass_per_task = model.own_statistics = self.pass_per_task
+    def build(self, backbone: nn.Module) -> ProjectedClassifier:
+        model = super().build(backbone)
+        model.pass_per_task = model.own_statistics = True
+        model.forces_pass_per_task = self.pass_per_task
         return model
 
     def _probe(self, batches: Iterable[tuple[Tensor, Tensor]], lr: float) -> list[Tensor]:
@@ -143,11 +152,11 @@ class APIPlugin(GPMPlugin):
         for images, labels in batches:
             self.model.dense_backward(images, labels, -1)
             retentions = []
-            for guard, layer in self.model.pairs():
-                gradients = [w.grad for w in guard.guarded(layer) if w.grad is not None]
+            for projector, layer in self.model.pairs():
+                gradients = [w.grad for w in projector.parameters_of(layer) if w.grad is not None]
                 whole = nn.utils.get_total_norm(gradients).to(images.device)
                 if gradients:
-                    guard.keep_free_part(gradients)
+                    projector.keep_free_part(gradients)
                 retentions.append((nn.utils.get_total_norm(gradients) / whole).nan_to_num(1.0))
             steps.append(torch.stack(retentions))
             if lr:
@@ -155,29 +164,31 @@ class APIPlugin(GPMPlugin):
         self.model.zero_grad()
         return steps
 
-    def retention(self, strategy: Any, batch: tuple[Tensor, Tensor] | None) -> list[float]:
+    def retention(self, strategy: Strategy, batch: tuple[Tensor, Tensor] | None) -> list[float]:
         """For each layer, the mean share of its gradient's norm that projection keeps."""
         self.model.train()
         steps = self._probe([batch], 0.0) if batch else []
         for lr in [] if batch else [self.probe_lr] * self.probe_epochs + [0.0]:
-            dataset = strategy.experience.dataset.train()
+            dataset = whole_experience(strategy.experience).dataset.train()
             shuffled = dataset.subset(torch.randperm(len(dataset)).tolist())
             steps += self._probe(self.batches(strategy, shuffled), lr)
         return torch.stack(steps).mean(0).tolist()
 
-    def adapt(self, strategy: Any, batch: tuple[Tensor, Tensor] | None) -> None:
+    def adapt(self, strategy: Strategy, batch: tuple[Tensor, Tensor] | None) -> None:
         pairs = self.model.pairs()
-        for guard, layer in pairs:
-            guard.open(layer)
+        for projector, layer in pairs:
+            projector.fix_mixers(layer)
         counts = [
-            added_channels(share, layer.weight.shape[1]) if len(guard.spaces) == 1 else 0
-            for (guard, layer), share in zip(pairs, self.retention(strategy, batch), strict=True)
+            added_channels(share, layer.weight.shape[1]) if len(projector.spaces) == 1 else 0
+            for (projector, layer), share in zip(
+                pairs, self.retention(strategy, batch), strict=True
+            )
         ]
         if not any(counts):
             return
         inputs = self.model.layer_inputs((batch or self.draw_samples(strategy))[0], -1)
-        for index, ((guard, layer), count) in enumerate(zip(pairs, counts, strict=True)):
+        for index, ((projector, layer), count) in enumerate(zip(pairs, counts, strict=True)):
             if count:
                 most = of_layer(self.max_columns, index)
                 columns = torch.cat([input_columns(layer, x, most) for x in inputs[index]], dim=1)
-                guard.expand(layer, strongest_mixers(layer, columns, count))
+                projector.expand(layer, strongest_mixers(layer, columns, count))

@@ -4,26 +4,142 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from avalanche_realistic.benchmarks.experiences import classes_that_return, whole_experience
 from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models.classifier import Classifier
-from avalanche_realistic.models.norms import batch_norms
+from avalanche_realistic.models.backbone import as_backbone
+from avalanche_realistic.models.execution import full_precision
+from avalanche_realistic.models.patching import batch_norms
 from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.core.stream import Streams
 from avalanche_realistic.plugins.projection.classifier import ProjectedClassifier
-from avalanche_realistic.plugins.projection.projector import Guard, choose_layers, input_columns
+from avalanche_realistic.plugins.projection.layers import (
+    Layer,
+    ProjectedGradient,
+    apply_weight,
+    choose_layers,
+    input_columns,
+)
+from avalanche_realistic.state.declarations import Stateful
 from avalanche_realistic.state.exemplars import Exemplars
-from avalanche_realistic.state.subspace import check_threshold, rising_threshold
+from avalanche_realistic.state.subspace import Subspace, check_threshold, rising_threshold
+from avalanche_realistic.strategy import Strategy
 
 T = TypeVar("T")
 
 
 def of_layer(values: Sequence[T], index: int) -> T:
+    """A layer's own value of an option, whose last value serves all later layers."""
     return values[min(index, len(values) - 1)]
 
 
-class GPMPlugin(MethodPlugin):
+class LayerProjector(Stateful):
+    """Projects one layer's gradient: ∇W ← ∇W − ∇W M Mᵀ.
+
+    The columns of M are an orthonormal basis of the inputs that old tasks gave the layer, so an
+    update of W leaves its outputs on those inputs unchanged. A grouped convolution has one basis
+    for each group.
+
+    :ivar ranks_before: The sizes of the bases when the latest task began.
+    """
+
+    spaces: Sequence[Subspace]
+    ranks_before: list[int]
+
+    def __init__(self, layer: Layer, compact: bool = False) -> None:
+        super().__init__()
+        size, groups = layer.weight.shape[1:].numel(), getattr(layer, "groups", 1)
+        self.declare(
+            "feature", spaces=nn.ModuleList(Subspace(size, compact) for _ in range(groups))
+        )
+        self.declare("bookkeeping", ranks_before=[0] * groups)
+        self.unprojected = False  # whether a gradient is waiting for `project_gradient`
+
+    def parameters_of(self, layer: Layer) -> list[Tensor]:
+        """The parameters that, side by side, multiply :meth:`widened` inputs."""
+        return [layer.weight]
+
+    def widened(self, inputs: Tensor) -> Tensor:
+        """The layer's inputs, with any channels that the method has added."""
+        return inputs
+
+    def weight(self, layer: Layer, task: int) -> Tensor:
+        """The weight that a task computes with."""
+        return layer.weight
+
+    def addition(self, layer: Layer, inputs: Tensor) -> Tensor | None:
+        """What the newest task adds to a linear layer's output, with its weights held fixed."""
+        return None
+
+    def remember(self, columns: list[Tensor], threshold: float, most: int | None = None) -> None:
+        """Add to M the fewest directions that hold ``threshold`` of the finished task's inputs."""
+        for space, own in zip(self.spaces, columns, strict=True):
+            space.cover(own, threshold, most)
+
+    def start_task(self) -> None:
+        """Note how much was protected before the task."""
+        self.ranks_before = [space.rank for space in self.spaces]
+
+    def reopen_task(self, number: int) -> None:
+        """Undo :meth:`remember` for the latest task, which has that number."""
+        for space, rank in zip(self.spaces, self.ranks_before, strict=True):
+            space.release(rank)
+
+    def train_step(self, layer: Layer, inputs: Tensor) -> Tensor:
+        """The layer's output, by the route on which projecting its gradient costs least."""
+        few_rows = layer.weight.ndim == inputs.ndim == 2 and len(inputs) < len(layer.weight)
+        if not (few_rows and self.spaces[0].rank):
+            self.unprojected = True
+            return apply_weight(layer, self.weight(layer, -1), inputs)
+        outputs = F.linear(inputs, layer.weight.detach(), layer.bias)
+        if (addition := self.addition(layer, inputs)) is not None:
+            outputs = outputs + addition
+        with torch.no_grad(), full_precision(inputs):
+            free = self.spaces[0].free_part(self.widened(inputs.to(layer.weight.dtype)))
+        return ProjectedGradient.apply(outputs, free, *self.parameters_of(layer))
+
+    def as_matrix(self, tensors: list[Tensor]) -> Tensor:
+        """Tensors shaped like :meth:`parameters_of`, side by side."""
+        flat = [tensor.flatten(1) for tensor in tensors]
+        return torch.cat(flat, dim=1) if len(flat) > 1 else flat[0]
+
+    @torch.no_grad()
+    def keep_free_part(self, tensors: list[Tensor]) -> None:
+        """Project tensors shaped like :meth:`parameters_of`, in place."""
+        if any(space.rank for space in self.spaces):
+            groups = zip(self.spaces, self.as_matrix(tensors).chunk(len(self.spaces)), strict=True)
+            free = torch.cat([space.free_part(rows) for space, rows in groups])
+            parts = free.split([tensor.shape[1:].numel() for tensor in tensors], dim=1)
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor.copy_(part.reshape(tensor.shape))
+
+    def project_gradient(self, layer: Layer) -> None:
+        """Project the gradient, unless :meth:`train_step` has seen to that."""
+        if self.unprojected and layer.weight.grad is not None:
+            self.keep_free_part([weight.grad for weight in self.parameters_of(layer)])  # type: ignore[misc]
+        self.unprojected = False
+
+
+class _Samples(Stateful):
+    """:ivar idle: The layers that the backbone never calls."""
+
+    buffer: Exemplars
+    idle: list[int]
+    fresh: bool  # whether the task has yet to take a step
+    anchors: list[list[Tensor]]  # the weights as the task found them
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("image", buffer=Exemplars())
+        self.declare("bookkeeping", idle=[])
+        self.declare("bookkeeping", lifetime="task", fresh=True)
+        self.declare("model", lifetime="task", anchors=[])
+
+
+class GPMPlugin(MethodPlugin[ProjectedClassifier]):
     """Gradient Projection Memory (Saha et al., ICLR 2021, arXiv:2103.09762).
 
     After each task, every chosen layer adds its strongest input directions to a basis, and later
@@ -52,7 +168,9 @@ class GPMPlugin(MethodPlugin):
     """
 
     several_processes = True
-    in_progress = ("_fresh", "_anchors")
+    suits_replay = suits_alignment = False
+    state_class = _Samples
+    state: _Samples
 
     def __init__(
         self,
@@ -81,16 +199,28 @@ class GPMPlugin(MethodPlugin):
         require_at_least(1, max_directions=max_directions)
         self.max_directions = max_directions
         self._paused: list[Tensor] = []
-        self._anchors: list[list[Tensor]] = []
 
     @property
     def leaks(self) -> list[str]:
         return ["batch_statistics"] if self.batch_statistics else []
 
-    def make_guard(self, layer: Any) -> Guard:
-        return Guard(layer)
+    @property
+    def shares_classes(self) -> bool:
+        """Whether equal labels of different tasks are one class, under one protected head."""
+        return bool(self.shared_head or (self.model and self.model.shared_head))
 
-    def adapt(self, strategy: Any, batch: tuple[Tensor, Tensor] | None) -> None:
+    @property
+    def streams(self) -> Streams:  # type: ignore[override]
+        undecided = self.shared_head is None and not (self.model and self.model.task_classes)
+        return Streams(
+            self.shares_classes or undecided, hint="Classes may return with shared_head=True."
+        )
+
+    def make_projector(self, layer: Layer) -> LayerProjector:
+        """The projector of one layer."""
+        return LayerProjector(layer)
+
+    def adapt(self, strategy: Strategy, batch: tuple[Tensor, Tensor] | None) -> None:
         """Prepare a task after the first: from the first ``batch`` if online, else as needed."""
 
     size_option = "max_directions"
@@ -107,46 +237,44 @@ class GPMPlugin(MethodPlugin):
     def _shapes(self, plan: Plan) -> list[tuple[int, int, int]]:
         """The outputs, inputs and kernel area behind each basis, the head's among them."""
         shapes = [(plan.classes, plan.width, 1)] if plan.shares_classes or self.shared_head else []
-        layers: Any = choose_layers(plan.backbone, self.layers).values()
-        for layer in layers:
+        for layer in choose_layers(plan.backbone, self.layers).values():
             shape, groups = layer.weight.shape, getattr(layer, "groups", 1)
             shapes += [(shape[0] // groups, shape[1:].numel(), shape[2:].numel())] * groups
         return shapes
 
     def planned_layer(self, plan: Plan, outputs: int, size: int, kernel: int) -> int:
+        """The most bytes that the projector of a layer of that shape will hold."""
         return 4 * size * min(size, plan.tasks * (self.max_directions or size))
 
-    def build(self, backbone: nn.Module) -> Classifier:
-        model = ProjectedClassifier(backbone, choose_layers(backbone, self.layers), self.make_guard)
+    def check_backbone(self, backbone: nn.Module) -> None:
+        if as_backbone(backbone, self.execution).recomputes or self.execution.compile:
+            raise ValueError("Gradient projection works without checkpointing and compiling only.")
+
+    def build(self, backbone: nn.Module) -> ProjectedClassifier:
+        layers = choose_layers(backbone, self.layers)
+        model = ProjectedClassifier(backbone, layers, self.make_projector)
         model.batch_statistics = self.batch_statistics
-        self.state.declare("image", buffer=Exemplars())
-        self.state.note(idle=[])
         return model
 
-    @property
-    def task(self) -> int:
-        return len(self.model.task_classes) - 1
-
-    def begin(self, strategy: Any) -> None:
-        model = self.model
-        if not model.task_classes:
-            future = getattr(strategy.experience.logging(), "future_classes", None) or ()
-            recur = not set(self.classes).isdisjoint(future)
-            model.shared_head = recur if self.shared_head is None else self.shared_head
-        elif not model.shared_head and (again := set(self.classes) & set(model.head.classes)):
-            raise ValueError(f"The classes {sorted(again)} return. Pass shared_head=True for that.")
-        model.head.train_old = model.shared_head
-        super().begin(strategy)
-        model.task_classes = [*model.task_classes, self.classes]
-        model.statistics.open()
+    def begin(self, strategy: Strategy) -> None:
+        if self.task.number == 0:
+            recur = not self.stream.class_ids and bool(classes_that_return(strategy.experience))
+            self.model.shared_head = recur if self.shared_head is None else self.shared_head
         self.state.buffer.clear()
-        self._fresh = True
-        if self.task:
-            self._pause_unguarded()
+        for projector, _ in self.model.pairs():
+            projector.start_task()
+        if self.task.number:
+            self._pause_unprojected()
             if not self.online:
                 self.adapt(strategy, None)
 
-    def _pause_unguarded(self) -> None:
+    def resume(self, strategy: Strategy) -> None:
+        for projector, _ in self.model.pairs():
+            projector.reopen_task(self.task.number)
+        if self.task.number:
+            self._pause_unprojected()
+
+    def _pause_unprojected(self) -> None:
         """A zero gradient would still decay, so these get none at all until the task ends."""
         pairs = enumerate(self.model.pairs())
         learning = {layer.weight for i, (_, layer) in pairs if i not in self.state.idle}
@@ -157,25 +285,25 @@ class GPMPlugin(MethodPlugin):
         for parameter in self._paused:
             parameter.requires_grad_(False)
 
-    def draw_samples(self, strategy: Any) -> tuple[Tensor, Tensor]:
-        dataset = strategy.experience.dataset.eval()
+    def draw_samples(self, strategy: Strategy) -> tuple[Tensor, Tensor]:
+        """Random images of the current task, with their labels."""
+        dataset = whole_experience(strategy.experience).dataset.eval()
         chosen = dataset.subset(torch.randperm(len(dataset))[: self.samples].tolist())
         images, labels = zip(*self.batches(strategy, chosen), strict=True)
         return torch.cat(images), torch.cat(labels)
 
-    def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        if self._fresh:
-            self._fresh = False
-            self.model.prepare.observe(strategy.mb_x)
-            self._first_step(strategy)
+    def before_forward(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         super().before_forward(strategy)
-        if self.online:
-            raw = self.model.prepare.raw
-            self.state.buffer.offer(strategy.mb_x, strategy.mb_y, raw, self.samples)
+        if self.state.fresh:
+            self.state.fresh = False
+            self._first_step(strategy, self.step_images(strategy))
+        if self.online and not self.task.repeated:
+            images, raw = self.step_images(strategy), self.model.prepare.raw
+            self.state.buffer.offer(images, strategy.mb_y, raw, self.samples)
 
-    def _first_step(self, strategy: Any) -> None:
-        if not self.task:
-            inputs = self.model.layer_inputs(strategy.mb_x, None)
+    def _first_step(self, strategy: Strategy, images: Tensor) -> None:
+        if not self.task.number:
+            inputs = self.model.layer_inputs(images, None)
             self.state.idle = [index for index, calls in enumerate(inputs) if not calls]
             if self.layers and self.state.idle:
                 raise ValueError(
@@ -183,28 +311,32 @@ class GPMPlugin(MethodPlugin):
                     "inputs cannot be seen. Leave it out of `layers`."
                 )
             return
-        if self.online:
-            self.adapt(strategy, (strategy.mb_x, strategy.mb_y))
-            self.sync_optimizer(strategy)
+        if self.online and not self.task.repeated:
+            self.adapt(strategy, (images, strategy.mb_y))
+            self.training.sync_optimizer(strategy)
         # Plain SGD, with or without momentum, moves along sums of projected gradients.
         optimizer = strategy.optimizer
         decays = any(group.get("weight_decay") for group in optimizer.param_groups)
         if type(optimizer) is not torch.optim.SGD or decays:
             pairs = self.model.pairs()
-            self._anchors = [[w.detach().clone() for w in g.guarded(layer)] for g, layer in pairs]
+            self.state.anchors = [
+                [w.detach().clone() for w in g.parameters_of(layer)] for g, layer in pairs
+            ]
 
-    def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        super().after_backward(strategy)
-        for guard, layer in self.model.pairs():
-            guard.project_gradient(layer)
+    def adjust_gradients(self, strategy: Strategy) -> None:
+        for projector, layer in self.model.pairs():
+            projector.project_gradient(layer)
 
     @torch.no_grad()
-    def after_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        for anchors, (guard, layer) in zip(self._anchors, self.model.pairs(), strict=False):
+    def after_update(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        """Adam and weight decay leave the free space, so then the whole change is projected."""
+        for anchors, (projector, layer) in zip(
+            self.state.anchors, self.model.pairs(), strict=False
+        ):
             if layer.weight.requires_grad:
-                weights = guard.guarded(layer)
+                weights = projector.parameters_of(layer)
                 changes = [now - then for now, then in zip(weights, anchors, strict=True)]
-                guard.keep_free_part(changes)
+                projector.keep_free_part(changes)
                 for weight, anchor, change in zip(weights, anchors, changes, strict=True):
                     torch.add(anchor, change, out=weight)
 
@@ -213,16 +345,18 @@ class GPMPlugin(MethodPlugin):
         return self.model.layer_inputs(images, -1, measure=True)
 
     @torch.no_grad()
-    def finish(self, strategy: Any) -> None:
+    def finish(self, strategy: Strategy) -> None:
         images, _ = self.state.buffer.read() if self.online else self.draw_samples(strategy)
         layers = zip(self.model.pairs(), self.collect(images), strict=True)
-        for index, ((guard, layer), calls) in enumerate(layers):
+        for index, ((projector, layer), calls) in enumerate(layers):
             most = of_layer(self.max_columns, index)
-            columns = [input_columns(layer, guard.widened(inputs), most) for inputs in calls]
-            share = rising_threshold(of_layer(self.thresholds, index), self.task, self.horizon)
+            columns = [input_columns(layer, projector.widened(inputs), most) for inputs in calls]
+            share = rising_threshold(
+                of_layer(self.thresholds, index), self.task.number, self.horizon
+            )
             if columns:
                 joined = torch.cat(columns, dim=1) if len(columns) > 1 else columns[0]
-                guard.remember(joined.chunk(len(guard.spaces)), share, self.max_directions)
+                projector.remember(joined.chunk(len(projector.spaces)), share, self.max_directions)
         for parameter in self._paused:
             parameter.requires_grad_(True)
-        self._paused, self._anchors = [], []
+        self._paused = []

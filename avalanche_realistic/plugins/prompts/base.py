@@ -1,42 +1,108 @@
-"""What L2P, DualPrompt and CODA-Prompt do alike."""
+"""The one prompt mechanism: a query from the frozen ViT chooses what a second pass is given."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from avalanche_realistic.models.backbones import vit
-from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.backbone import Backbone, BlockEdit, as_backbone, require_vit
+from avalanche_realistic.models.backbones.vit import TimmViT
+from avalanche_realistic.models.classifier import Classifier, Output, PassContext
+from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.preprocess import Transforms
-from avalanche_realistic.models.prompted import PromptedClassifier, PromptPool
 from avalanche_realistic.plugins.core.method import MethodPlugin
-from avalanche_realistic.plugins.core.sizing import Plan, module_bytes
+from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.strategy import Strategy
 
 
-class PromptPlugin(MethodPlugin):
+class Prompts(NamedTuple):
+    """What each image of a batch is given.
+
+    :param front: Tokens before the class token. Their mean output is then the feature.
+    :param prefixes: For some blocks, extra keys and values.
+    """
+
+    front: Tensor | None = None
+    prefixes: Mapping[int, Tensor] = {}
+
+
+class PromptPool(Stateful):
+    """Called on a batch of queries, it gives their :class:`Prompts`."""
+
+    def start_task(self) -> None:
+        """Add what a new task gets."""
+
+    def penalty(self, queries: Tensor) -> Tensor | None:
+        """The pool's term of the loss."""
+        raise NotImplementedError
+
+
+class PromptedClassifier(Classifier[LinearHead]):
+    """A frozen ViT, a pool of prompts and a linear head."""
+
+    encoder: TimmViT
+
+    def __init__(self, backbone: nn.Module, pool: PromptPool) -> None:
+        super().__init__(backbone, LinearHead(as_backbone(backbone).width))
+        self.pool = pool
+
+    def start_task(self, classes: list[int]) -> None:
+        super().start_task(classes)
+        self.pool.start_task()
+
+    def run(self, images: Tensor, context: PassContext) -> Output:
+        images = self.prepare.apply_custom(images)
+        view = self.prepare.standard(images, augment=self.training)
+        if self.prepare.augments:
+            with torch.no_grad():
+                queries = self.by_rows(lambda rows: self.encode(view[rows]), view, context)
+        else:
+            queries = self.cached_features(images, context)
+        front, prefixes = self.pool(queries)
+
+        def prompted(rows: slice) -> Tensor:
+            edits = {block: BlockEdit(prefix[rows]) for block, prefix in prefixes.items()}
+            if front is None:
+                return self.encoder.features(view[rows], edits)
+            return self.encoder.prompt_features(view[rows], front[rows], edits)
+
+        features = self.by_rows(prompted, view, context)
+        return Output(self.classify(features), features, view, queries)
+
+
+class PromptPlugin(MethodPlugin[PromptedClassifier]):
     """Trains a pool of prompts and the current classes' head rows, on a frozen ViT."""
 
     paper_transforms = Transforms("bilinear", scale=(0.08, 1.0), flip=True)
     several_processes = True
 
-    def make_pool(self, backbone: Any) -> PromptPool:
+    def make_pool(self, backbone: Backbone) -> PromptPool:
+        """The method's pool for this ViT."""
         raise NotImplementedError
 
     def check_backbone(self, backbone: nn.Module) -> None:
-        vit.require_plain(backbone, type(self).__name__)
+        require_vit(backbone, type(self).__name__)
 
-    def planned_bytes(self, plan: Plan) -> int:
-        with torch.device("meta"):
-            pool: Any = self.make_pool(plan.backbone)
-        row = sum(table.live.shape[1:].numel() for table in pool.children())
-        return plan.head + module_bytes(pool) + 4 * row * pool.rows_per_task * plan.tasks
+    def build(self, backbone: nn.Module) -> PromptedClassifier:
+        return PromptedClassifier(backbone, self.make_pool(as_backbone(backbone)))
 
-    def build(self, backbone: nn.Module) -> Classifier:
-        return PromptedClassifier(backbone, self.make_pool(backbone))
+    def penalty(self, strategy: Strategy) -> Tensor | None:
+        queries = self.output.frozen_features
+        return None if queries is None else self.model.pool.penalty(queries)
 
-    def begin(self, strategy: Any) -> None:
-        super().begin(strategy)
-        self.model.pool.grow()
 
-    def penalty(self, strategy: Any) -> Tensor | None:
-        return self.model.pool.penalty(self.memo.last["queries"])
+def checked_blocks(blocks: Sequence[int], depth: int, name: str) -> list[int]:
+    """The indices of blocks, or an error about the option ``name``."""
+    if len(set(blocks)) < len(blocks) or not set(blocks) <= set(range(depth)):
+        raise ValueError(
+            f"{name}={list(blocks)} must name distinct blocks of this ViT, from 0 to {depth - 1}."
+        )
+    return list(blocks)
+
+
+def check_prefix_lengths(**lengths: int) -> None:
+    """Refuse any of the named lengths that cannot be halved into keys and values."""
+    for name, length in lengths.items():
+        if length < 0 or length % 2:
+            raise ValueError(f"{name} must be even (half keys, half values), but is {length}.")

@@ -7,22 +7,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models.prompted import (
+from avalanche_realistic.models.backbone import Backbone
+from avalanche_realistic.ops.subspace import orthonormal_after
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.prompts.base import (
+    PromptPlugin,
     PromptPool,
     Prompts,
     check_prefix_lengths,
     checked_blocks,
 )
-from avalanche_realistic.ops.subspace import orthonormal_after
-from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.prompts.base import PromptPlugin
 from avalanche_realistic.state.declarations import GrowingRows
 
 
 def fresh_rows(old: Tensor, count: int) -> Tensor:
     """Random unit rows, orthogonal to each other and to ``old`` while there is room."""
     rows = F.normalize(torch.randn(count, old.shape[1], dtype=torch.float64))
-    if (room := old.shape[1] - len(old)) > 0:
+    if (room := old.shape[1] - len(old)) > 0 and not old.is_meta:
         rows[:room] = orthonormal_after(old.detach().cpu().double().T, rows[:room].T).T
     return rows
 
@@ -34,17 +35,20 @@ def component_weights(queries: Tensor, attention: Tensor, keys: Tensor) -> Tenso
 
 
 def orthogonality_error(rows: Tensor) -> Tensor:
+    """The mean squared distance of the rows' Gram matrix from the identity."""
     return (rows @ rows.T - torch.eye(len(rows), device=rows.device)).square().mean()
 
 
 class CodaPool(PromptPool):
+    """An image's prefix is Σ_j cos(query ⊙ attention_j, key_j) · component_j."""
+
     components: GrowingRows  # each of the three is rows x blocks x numbers
     keys: GrowingRows
     attention: GrowingRows
 
     def __init__(self, width: int, blocks: list[int], length: int, count: int, mu: float) -> None:
         super().__init__()
-        self.width, self.blocks, self.rows_per_task, self.mu = width, blocks, count, mu
+        self.width, self.blocks, self.count, self.mu = width, blocks, count, mu
         self.declare(
             "prompt",
             components=GrowingRows("prompt", len(blocks), length * width),
@@ -55,11 +59,9 @@ class CodaPool(PromptPool):
     def _tables(self) -> tuple[GrowingRows, ...]:
         return self.components, self.keys, self.attention
 
-    def grow(self) -> None:
+    def start_task(self) -> None:
         for table in self._tables():
-            table.grow(
-                torch.stack([fresh_rows(old, self.rows_per_task) for old in table().unbind(1)], 1)
-            )
+            table.grow(torch.stack([fresh_rows(old, self.count) for old in table().unbind(1)], 1))
 
     def forward(self, queries: Tensor) -> Prompts:
         by_block = zip(self.blocks, *(table().unbind(1) for table in self._tables()), strict=True)
@@ -84,9 +86,10 @@ class CodaPromptPlugin(PromptPlugin):
     Each task adds components, with their keys and attention vectors, orthogonal to the old ones,
     which are then fixed. Stores all three, and the head. The number of tasks need not be known.
 
-    :param components_per_task: The authors use 100 divided by the number of tasks.
+    :param components_per_task: What each task adds. The authors use 100 divided by the number of
+        tasks.
     :param length: The rows of a prefix: half keys, half values.
-    :param blocks: By default the first five.
+    :param blocks: The blocks that get a prefix. By default the first five.
     :param orthogonality: The weight of the orthogonality penalty: 0 in the authors' code.
 
     >>> plugin = CodaPromptPlugin(components_per_task=20)
@@ -113,7 +116,7 @@ class CodaPromptPlugin(PromptPlugin):
     def sizes(self, plan: Plan) -> range:
         return range(1, 10_000)
 
-    def make_pool(self, backbone: Any) -> PromptPool:
-        blocks = checked_blocks(self.blocks or range(len(backbone.blocks))[:5], backbone, "blocks")
+    def make_pool(self, backbone: Backbone) -> PromptPool:
+        blocks = checked_blocks(self.blocks or range(backbone.depth)[:5], backbone.depth, "blocks")
         count = self.components_per_task
-        return CodaPool(backbone.embed_dim, blocks, self.length, count, self.orthogonality)
+        return CodaPool(backbone.width, blocks, self.length, count, self.orthogonality)

@@ -6,18 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_realistic.models.prompted import (
+from avalanche_realistic.models.backbone import Backbone
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.prompts.base import (
+    PromptPlugin,
     PromptPool,
     Prompts,
     check_prefix_lengths,
     checked_blocks,
 )
-from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.prompts.base import PromptPlugin
 from avalanche_realistic.state.declarations import GrowingRows
 
 
 class DualPool(PromptPool):
+    """The general prefixes, and each task's expert prefixes with their keys."""
+
     general: nn.Parameter  # blocks x length x width
     experts: GrowingRows  # tasks x blocks x length x width
     keys: GrowingRows  # tasks x blocks x width
@@ -34,7 +37,7 @@ class DualPool(PromptPool):
             keys=GrowingRows("prompt", len(blocks[1]), width),
         )
 
-    def grow(self) -> None:
+    def start_task(self) -> None:
         for table in (self.experts, self.keys):
             table.grow(torch.rand(1, *table.live.shape[1:]))
 
@@ -91,12 +94,12 @@ class DualPromptPlugin(PromptPlugin):
     def sizes(self, plan: Plan) -> range:
         return range(2, 1000, 2)
 
-    def make_pool(self, backbone: Any) -> PromptPool:
-        depth, general, experts = len(backbone.blocks), self.general_blocks, self.expert_blocks
+    def make_pool(self, backbone: Backbone) -> PromptPool:
+        depth, general, experts = backbone.depth, self.general_blocks, self.expert_blocks
         if general is None:
             general = [b for b in range(min(2, depth // 2)) if b not in (experts or ())]
         if experts is None:
             experts = list(range(max(general, default=-1) + 1, depth))[:3]
-        checked_blocks([*general, *experts], backbone, "general_blocks + expert_blocks")
+        checked_blocks([*general, *experts], backbone.depth, "general_blocks + expert_blocks")
         lengths = self.general_length, self.expert_length
-        return DualPool(backbone.embed_dim, (general, experts), lengths)
+        return DualPool(backbone.width, (general, experts), lengths)

@@ -7,14 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.backbone import Backbone
 from avalanche_realistic.models.heads import cosines
 from avalanche_realistic.models.preprocess import Transforms
-from avalanche_realistic.models.prompted import PromptPool, Prompts
 from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.prompts.base import PromptPlugin
+from avalanche_realistic.plugins.prompts.base import PromptPlugin, PromptPool, Prompts
+from avalanche_realistic.strategy import Strategy
 
 
 class L2PPool(PromptPool):
+    """Prompts with one key each. An image takes those whose keys are nearest to its query."""
+
     prompts: nn.Parameter
     keys: nn.Parameter
 
@@ -25,6 +28,7 @@ class L2PPool(PromptPool):
         self.declare("prompt", prompts=nn.Parameter(prompts), keys=nn.Parameter(keys))
 
     def choose(self, similarity: Tensor) -> Tensor:
+        """The indices of each image's prompts."""
         chosen = similarity.topk(self.top_k).indices
         if self.voting:
             votes = F.one_hot(chosen, len(self.keys)).sum((0, 1))
@@ -89,12 +93,11 @@ class L2PPlugin(PromptPlugin):
     def sizes(self, plan: Plan) -> range:
         return range(self.top_k, 100_000)
 
-    def make_pool(self, backbone: Any) -> PromptPool:
-        shape = self.pool_size, self.length, backbone.embed_dim
+    def make_pool(self, backbone: Backbone) -> PromptPool:
+        shape = self.pool_size, self.length, backbone.width
         return L2PPool(shape, self.top_k, self.pull, self.batch_voting)
 
-    def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        super().after_backward(strategy)
+    def adjust_gradients(self, strategy: Strategy) -> None:
         if self.clip_norm:
             learning = [*self.model.head.parameters(), *self.model.pool.parameters()]
             nn.utils.clip_grad_norm_(learning, self.clip_norm)

@@ -8,16 +8,16 @@ from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.plugins.core.method import MethodPlugin
-from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.core.stream import Streams
 
 
-class FinetunePlugin(MethodPlugin):
+class FinetunePlugin(MethodPlugin[Classifier[LinearHead]]):
     """Trains the backbone and a growing linear head, with nothing against forgetting.
 
-    Avalanche's own plugins, such as ``ReplayPlugin``, can be listed after it.
+    Avalanche's own plugins, such as ``ReplayPlugin`` and ``EWCPlugin``, can be listed after it.
 
     :param freeze_backbone: Train the head alone.
-    :param masked: Take the loss over the current experience's classes only, and leave the other
+    :param masked: Take the loss over the current task's classes only, and leave the other
         classes' rows as they are.
 
     >>> linear_probe = FinetunePlugin(freeze_backbone=True, masked=True)
@@ -26,12 +26,11 @@ class FinetunePlugin(MethodPlugin):
     def __init__(self, *, freeze_backbone: bool = False, masked: bool = False, **shared: Any):
         super().__init__(**shared)
         self.freeze_backbone, self.masks_other_tasks = freeze_backbone, masked
+        self.is_plain_training = not masked
+        self.streams = Streams(no_boundaries=not masked, hint="It needs none with masked=False.")
 
     several_processes = True
 
-    def planned_bytes(self, plan: Plan) -> int:
-        return plan.head + (0 if self.freeze_backbone else plan.trained)
-
-    def build(self, backbone: nn.Module) -> Classifier:
+    def build(self, backbone: nn.Module) -> Classifier[LinearHead]:
         head = LinearHead(feature_width(backbone), train_old=not self.masks_other_tasks)
         return Classifier(backbone, head, frozen=self.freeze_backbone)

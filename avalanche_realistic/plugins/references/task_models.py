@@ -1,18 +1,16 @@
 """One discriminative model for each task."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from avalanche_realistic.models.backbone import feature_width
-from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.classifier import Classifier, Output, PassContext
 from avalanche_realistic.models.heads import LinearHead, only_classes
 from avalanche_realistic.plugins.core.method import MethodPlugin
-from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.core.stream import Streams
 
 
-class TaskEnsemble(Classifier):
+class TaskEnsemble(Classifier[LinearHead]):
     """The backbone is the newest task's. The others are rows of ``earlier``."""
 
     initial: Tensor
@@ -23,7 +21,7 @@ class TaskEnsemble(Classifier):
         super().__init__(backbone, LinearHead(feature_width(backbone)), frozen=False)
         initial = self._flat()
         self.declare("model", initial=initial, earlier=initial.new_zeros(0, len(initial)))
-        self.note(task_classes=[])
+        self.declare("bookkeeping", task_classes=[])
 
     def _tensors(self) -> dict[str, Tensor]:
         named = (*self.backbone.named_parameters(), *self.backbone.named_buffers())
@@ -37,26 +35,23 @@ class TaskEnsemble(Classifier):
         parts = zip(tensors.items(), flat.split([t.numel() for t in tensors.values()]), strict=True)
         return {name: part.view(tensor.shape) for (name, tensor), part in parts}
 
-    def open(self, classes: list[int]) -> None:
-        if again := set(classes) & set(self.head.classes):
-            raise ValueError(f"Each class needs one task's model, but {sorted(again)} return.")
+    def start_task(self, classes: list[int]) -> None:
         if self.task_classes:
             self.earlier = torch.cat([self.earlier, self._flat()[None]])
             self.backbone.load_state_dict(self._shaped(self.initial), strict=False)
         self.task_classes = [*self.task_classes, classes]
-        self.head.open(classes)
+        super().start_task(classes)
 
-    def logits(self, images: Tensor, memo: Memo) -> Tensor:
-        prepared = self.prepare(images)
-        newest = self.head(self.encode(prepared))
+    def run(self, images: Tensor, context: PassContext) -> Output:
+        newest = super().run(images, context)
         if self.training or not len(self.earlier):
             return newest
-        scores, encoder = [only_classes(newest, self.task_classes[-1])], _Encoder(self)
+        scores, encoder = [only_classes(newest.logits, self.task_classes[-1])], _Encoder(self)
         for flat, classes in zip(self.earlier, self.task_classes, strict=False):
             weights = {f"backbone.{name}": part for name, part in self._shaped(flat).items()}
-            features = torch.func.functional_call(encoder, weights, prepared)
+            features = torch.func.functional_call(encoder, weights, newest.view)
             scores.append(only_classes(self.head(features), classes))
-        return torch.stack(scores).amax(0)
+        return newest._replace(logits=torch.stack(scores).amax(0))
 
 
 class _Encoder(nn.Module):
@@ -65,7 +60,7 @@ class _Encoder(nn.Module):
         self.backbone, self.forward = model.backbone, model.encode
 
 
-class TaskModelsPlugin(MethodPlugin):
+class TaskModelsPlugin(MethodPlugin[TaskEnsemble]):
     """A separate copy of the initial model for each task; the highest logit of any wins.
 
     The second reference learner of *Class Incremental Learning from First Principles: A Review*.
@@ -74,11 +69,8 @@ class TaskModelsPlugin(MethodPlugin):
     >>> plugin = TaskModelsPlugin()
     """
 
-    def planned_bytes(self, plan: Plan) -> int:
-        return plan.trained + plan.tasks * plan.copy + plan.head
+    streams = Streams(returning_classes=False)
+    suits_replay = suits_alignment = False
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def build(self, backbone: nn.Module) -> TaskEnsemble:
         return TaskEnsemble(backbone)
-
-    def begin(self, strategy: Any) -> None:
-        self.model.open(self.classes)

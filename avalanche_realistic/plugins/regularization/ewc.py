@@ -7,6 +7,7 @@ from avalanche.training import plugins as upstream
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
+from avalanche_realistic.benchmarks.experiences import whole_experience
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
@@ -14,15 +15,29 @@ from avalanche_realistic.models.heads import LinearHead, only_classes
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.strategy import Strategy
 
 
-class EWCPlugin(MethodPlugin):
+class _Anchors(Stateful):
+    anchor: Tensor
+    importance: Tensor
+    squares: Tensor | float  # in an online run, the sum of the squared gradients of so many steps
+    steps: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("model", anchor=torch.zeros(0), importance=torch.zeros(0))
+        self.declare("model", lifetime="task", squares=0.0, steps=0)
+
+
+class EWCPlugin(MethodPlugin[Classifier[LinearHead]]):
     """EWC (Kirkpatrick et al., PNAS 2017, arXiv:1612.00796), in LibContinual's form.
 
     Cross-entropy on the current classes, and a pull of each backbone weight towards its last
-    value. Old head rows never move. Stores one anchor and one importance for each weight; old and
-    new importances are mixed by their shares of the classes. The pull is capped at what one
-    step can follow without overshooting.
+    value. Old head rows never move. Stores one anchor and one importance for each weight; the
+    tasks' importances are averaged, weighed by their numbers of classes. The pull is capped at
+    what one step can follow without overshooting.
 
     :param strength: The loss gains this times Σ importance · (weight − anchor)².
     :param online: Read each sample once, by taking the importances from the training steps.
@@ -31,20 +46,18 @@ class EWCPlugin(MethodPlugin):
     """
 
     paper_transforms = Transforms(pad=4, flip=True)
+    state_class = _Anchors
+    state: _Anchors
 
     def __init__(self, *, strength: float = 500.0, online: bool = False, **shared: Any) -> None:
         super().__init__(**shared)
         require_at_least(0, strength=strength)
         self.strength, self.online = strength, online
-        self._squares: Any = 0
-
-    in_progress = ("_squares",)
 
     def planned_bytes(self, plan: Plan) -> int:
         return 3 * plan.trained + plan.head
 
-    def build(self, backbone: nn.Module) -> Classifier:
-        self.state.declare("model", anchor=torch.zeros(0), importance=torch.zeros(0))
+    def build(self, backbone: nn.Module) -> Classifier[LinearHead]:
         return Classifier(backbone, LinearHead(feature_width(backbone)), frozen=False)
 
     def _weights(self) -> dict[str, Tensor]:
@@ -52,15 +65,16 @@ class EWCPlugin(MethodPlugin):
         return {name: weight for name, weight in named if weight.requires_grad}
 
     @torch.no_grad()
-    def after_backward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def adjust_gradients(self, strategy: Strategy) -> None:
         """Add the penalty's gradient directly, which spares autograd three copies of the model."""
         weights = list(self._weights().values())
         for weight in weights:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        gradients: list[Any] = [weight.grad for weight in weights]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
         if self.online:
-            self._squares = self._squares + parameters_to_vector(gradients).square()
-        if len(self.state.anchor):
+            self.state.squares = self.state.squares + parameters_to_vector(gradients).square()
+            self.state.steps += 1
+        if self.old_classes:
             # A stiffer pull would throw a weight past its anchor in one step, and diverge.
             rate = max(group["lr"] for group in strategy.optimizer.param_groups)
             stiffness = (2 * self.strength * self.state.importance).clamp_(max=1 / max(rate, 1e-30))
@@ -70,14 +84,15 @@ class EWCPlugin(MethodPlugin):
             ):
                 gradient.add_(part.view(gradient.shape))
 
-    def _importance(self, strategy: Any) -> Tensor:
-        if self.online:
-            return self._squares / strategy.clock.train_exp_iterations
+    def _importance(self, strategy: Strategy) -> Tensor:
+        if isinstance(self.state.squares, Tensor):
+            return self.state.squares / self.state.steps
 
         def criterion(logits: Tensor, labels: Tensor) -> Tensor:
+            labels = self.stream.to_class_ids(labels, self.task.label)
             return nn.functional.cross_entropy(only_classes(logits, self.classes), labels)
 
-        dataset = strategy.experience.dataset.eval()
+        dataset = whole_experience(strategy.experience).dataset.eval()
         shuffled = dataset.subset(torch.randperm(len(dataset)).tolist())
         with self.model.evaluating():
             found = upstream.EWCPlugin(self.strength).compute_importances(
@@ -90,10 +105,10 @@ class EWCPlugin(MethodPlugin):
             )
         return parameters_to_vector(found[name].data for name in self._weights())
 
-    def finish(self, strategy: Any) -> None:
-        importance, self._squares = self._importance(strategy), 0
-        if len(self.state.anchor):
-            old_share = len(self.old_classes) / len(self.model.head.classes)
-            importance = importance.lerp(self.state.importance, old_share)
+    def finish(self, strategy: Strategy) -> None:
+        importance = self._importance(strategy)
+        if self.old_classes:
+            old = max(len(self.old_classes), sum(map(len, self.task.earlier)))
+            importance = importance.lerp(self.state.importance, old / (old + len(self.classes)))
         self.state.importance = importance
         self.state.anchor = parameters_to_vector(self._weights().values()).detach()

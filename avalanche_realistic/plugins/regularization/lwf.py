@@ -13,21 +13,29 @@ from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.teacher import Teacher
 from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.strategy import Strategy
 
 
-class LwFPlugin(MethodPlugin):
+class _Teaching(Stateful):
+    teacher: Teacher
+
+
+class LwFPlugin(MethodPlugin[Classifier[LinearHead]]):
     """LwF (Li and Hoiem, arXiv:1606.09282).
 
     Cross-entropy on the current classes, and distillation of the old ones on the same images.
     The loss is Avalanche's; its teacher is ours, since Avalanche's stays in training mode.
 
     :param alpha: The weight of the distillation.
-    :param temperature: Of the distillation.
+    :param temperature: The temperature that softens the logits in the distillation.
 
     >>> plugin = LwFPlugin(alpha=1.0)
     """
 
     paper_transforms = Transforms(pad=4, flip=True)
+    state_class = _Teaching
+    state: _Teaching
 
     def __init__(self, *, alpha: float = 3.0, temperature: float = 2.0, **shared: Any) -> None:
         super().__init__(**shared)
@@ -38,21 +46,20 @@ class LwFPlugin(MethodPlugin):
     def planned_bytes(self, plan: Plan) -> int:
         return plan.trained + plan.copy + 2 * plan.head
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def build(self, backbone: nn.Module) -> Classifier[LinearHead]:
         model = Classifier(
             backbone, LinearHead(feature_width(backbone), train_old=True), frozen=False
         )
-        self.state.declare("model", teacher=Teacher(backbone, model.head))
+        self.state.declare("model", teacher=Teacher(backbone, model.head, self.execution))
         return model
 
-    def penalty(self, strategy: Any) -> Tensor | None:
+    def penalty(self, strategy: Strategy) -> Tensor | None:
         if not self.old_classes:
             return None
         upstream = LearningWithoutForgetting(self.alpha, self.temperature)
         upstream.prev_model = self.state.teacher
         upstream.prev_classes_by_task[0] = set(self.old_classes)
-        unmasked = self.model.head(self.memo.last["features"])
-        return upstream(self.memo.last["view"], unmasked, self.model)
+        return upstream(self.output.view, self.output.logits, self.model)
 
-    def finish(self, strategy: Any) -> None:
+    def finish(self, strategy: Strategy) -> None:
         self.state.teacher.copy(self.model)

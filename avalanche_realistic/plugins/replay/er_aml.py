@@ -7,8 +7,12 @@ from torch import Tensor
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.heads import cosines
+from avalanche_realistic.models.patching import norms_for
 from avalanche_realistic.ops.devices import constant
 from avalanche_realistic.plugins.replay.reservoir import ReservoirPlugin
+from avalanche_realistic.strategy import Strategy
+
+_BASE_TEMPERATURE = 0.07  # the supervised contrastive loss is weighed by temperature / this
 
 
 def pick(allowed: Tensor) -> Tensor:
@@ -28,17 +32,17 @@ class ERAMLPlugin(ReservoirPlugin):
     one of another current class, from its batch or the buffer. Only replay trains the head.
     Stores a reservoir of images.
 
-    :param temperature: Of the contrastive loss.
+    :param temperature: The temperature of the contrastive loss.
 
     >>> plugin = ERAMLPlugin(memory_size=500)
     """
 
-    def __init__(self, *, temperature: float = 0.2, **reservoir: Any) -> None:
-        super().__init__(**reservoir)
+    def __init__(self, *, temperature: float = 0.2, **shared: Any) -> None:
+        super().__init__(**shared)
         require_at_least(1e-6, temperature=temperature)
         self.temperature = temperature
 
-    def loss(self, strategy: Any) -> Tensor:
+    def loss(self, strategy: Strategy) -> Tensor:
         if not self.old_classes:
             return strategy.loss
         labels, exemplars = strategy.mb_y, self.state.exemplars
@@ -54,11 +58,12 @@ class ERAMLPlugin(ReservoirPlugin):
             return loss
         chosen = torch.cat([pick(positives[usable]), pick(negatives[usable])])
         streamed, stored = chosen[chosen < len(labels)], chosen[chosen >= len(labels)]
-        features = self.memo.last["features"]
+        features = self.output.features
         others = [features[streamed]]
         if len(stored):
             images, _ = exemplars.read(stored - len(labels))
-            with self.norms_for(images):
+            with norms_for(self.model, images):
                 others.append(self.model.encode(self.model.prepare(images)))
         similarity = cosines(features[usable], torch.cat(others)) / self.temperature
-        return loss + contrastive_loss(similarity, same[usable][:, torch.cat([streamed, stored])])
+        contrast = contrastive_loss(similarity, same[usable][:, torch.cat([streamed, stored])])
+        return loss + self.temperature / _BASE_TEMPERATURE * contrast

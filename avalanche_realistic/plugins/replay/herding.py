@@ -1,15 +1,17 @@
 """What iCaRL, BiC, LUCIR and WA share: herded exemplars mixed into the data, and a teacher."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset
 from torch import Tensor, nn
 
-from avalanche_realistic.benchmarks.batches import Batches
+from avalanche_realistic.benchmarks.experiences import whole_experience
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import feature_width
-from avalanche_realistic.models.classifier import Classifier, Memo
+from avalanche_realistic.models.classifier import Classifier, PassContext
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.teacher import Teacher, distillation
@@ -17,45 +19,34 @@ from avalanche_realistic.ops.devices import indices
 from avalanche_realistic.ops.herding import herd
 from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.replay.mixed_loader import MixedLoader
+from avalanche_realistic.state.declarations import GrowingModules, Stateful
 from avalanche_realistic.state.exemplars import Exemplars
+from avalanche_realistic.strategy import Strategy
 
 
-class MixedLoader:
-    """Batches drawn from a dataset and exemplars as if they were one set.
+class HerdingState(Stateful):
+    """The exemplars and the teacher.
 
-    Avalanche's ``ReplayPlugin`` fills half of each batch from memory, which is another method.
-
-    :ivar new_labels: On the host, those of the dataset's samples, which lead the latest batch.
+    :ivar arrivals: In an online run, a reservoir for each class of the current task.
+    :ivar order: The order in which the online pieces of a task share out the exemplars.
     """
 
-    def __init__(self, dataset: Any, exemplars: Exemplars, batch_size: int, workers: int) -> None:
-        self.dataset, self.exemplars = dataset, exemplars
-        self.batch_size, self.workers = batch_size, workers
-        self.new_labels: list[int] = []
+    exemplars: Exemplars
+    teacher: Teacher
+    arrivals: GrowingModules[Exemplars]
+    order: list[int]
 
-    def __len__(self) -> int:
-        return -(-(len(self.dataset) + len(self.exemplars)) // self.batch_size)
-
-    def __iter__(self) -> Iterator[list[Tensor]]:
-        size, device = len(self.dataset), self.exemplars.labels.device
-        batches = torch.randperm(size + len(self.exemplars)).split(self.batch_size)
-        fresh = [rows[rows < size].tolist() for rows in batches]
-        sampler = list(filter(None, fresh))
-        stream = iter(
-            Batches(self.dataset, device, batch_sampler=sampler, num_workers=self.workers)
-        )
-        for rows, new in zip(batches, fresh, strict=True):
-            parts: list[Any] = [next(stream)[:2]] if new else []
-            self.new_labels = parts[0][1].tolist() if new else []
-            if len(new) < len(rows):
-                parts.append(self.exemplars.read(rows[rows >= size] - size))
-            images = torch.cat([x / 255 if x.dtype == torch.uint8 else x for x, _ in parts])
-            labels = torch.cat([y.to(device, non_blocking=True) for _, y in parts])
-            yield [images, labels, torch.zeros_like(labels)]
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("image", exemplars=Exemplars(), arrivals=GrowingModules(Exemplars))
+        self.declare("bookkeeping", lifetime="task", order=[])
 
 
-class RehearsalPlugin(MethodPlugin):
+class HerdingPlugin(MethodPlugin[Classifier[LinearHead]]):
     """Trains the whole network on the new data and the exemplars together.
+
+    A class that returns shares its exemplars equally between the tasks that it was in.
 
     :param memory_size: The images to store, shared equally between the classes seen.
     :param per_class: Store so many of each class instead, however many classes come.
@@ -64,7 +55,9 @@ class RehearsalPlugin(MethodPlugin):
     """
 
     paper_transforms = Transforms(pad=4, flip=True)
-    masks_other_tasks = False
+    masks_other_tasks = suits_replay = suits_alignment = False
+    state_class: type[HerdingState] = HerdingState
+    state: HerdingState
     teacher_has_head = True
 
     def __init__(
@@ -78,15 +71,15 @@ class RehearsalPlugin(MethodPlugin):
         super().__init__(**shared)
         require_at_least(1, memory_size=memory_size, per_class=per_class)
         self.memory_size, self.per_class, self.online = memory_size, per_class, online
-        self._arrivals: dict[int, Exemplars] = {}
 
-    def make_head(self, width: int) -> Any:
+    def make_head(self, width: int) -> LinearHead:
+        """The head that training goes through."""
         return LinearHead(width, train_old=True)
 
-    def make_model(self, backbone: nn.Module, head: Any) -> Classifier:
+    def make_model(self, backbone: nn.Module, head: LinearHead) -> Classifier[LinearHead]:
+        """The classifier around that head."""
         return Classifier(backbone, head, frozen=False)
 
-    in_progress: tuple[str, ...] = ("_arrivals",)
     least_per_class = 1
     size_option = "memory_size"
 
@@ -100,16 +93,14 @@ class RehearsalPlugin(MethodPlugin):
         heads = 3 * plan.head + 16  # the model's, the teacher's, and class means or a correction
         return plan.trained + plan.copy + heads + stored * plan.exemplar
 
-    def resize(self, size: int) -> None:
-        self.memory_size, self.per_class = size, None
+    def resize(self, size: float | str) -> None:
+        self.memory_size, self.per_class = int(size), None
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def build(self, backbone: nn.Module) -> Classifier[LinearHead]:
         head = self.make_head(feature_width(backbone))
         model = self.make_model(backbone, head)
-        self.state.declare("image", exemplars=Exemplars())
-        self.state.declare(
-            "model", teacher=Teacher(backbone, head if self.teacher_has_head else None)
-        )
+        teacher = Teacher(backbone, head if self.teacher_has_head else None, self.execution)
+        self.state.declare("model", teacher=teacher)
         return model
 
     @property
@@ -119,59 +110,82 @@ class RehearsalPlugin(MethodPlugin):
 
     @property
     def old_share(self) -> float:
-        return len(self.old_classes) / len(self.model.head.classes)
+        """The share of all classes that the current task has no image of."""
+        return len(self.task.absent_classes) / len(self.model.head.classes)
 
-    def begin(self, strategy: Any) -> None:
-        super().begin(strategy)
+    @property
+    def samples_the_stream(self) -> bool:
+        """Whether exemplars are drawn as the images stream past, and not herded afterwards."""
+        return self.online
+
+    def begin(self, strategy: Strategy) -> None:
         if not self.quota:
             raise ValueError(
                 f"memory_size={self.memory_size} leaves no exemplar for each of "
                 f"{len(self.model.head.classes)} classes. Raise it."
             )
-        if self.online:  # make room now, so that the budget holds while the task streams
+        self.state.arrivals.clear()
+        if self.samples_the_stream:  # make room now, so that the budget holds during the task
             self.state.exemplars.trim(self.quota)
-            self._arrivals = {label: Exemplars().to(strategy.device) for label in self.classes}
+            for _ in self.classes:
+                self.state.arrivals.grow()
 
-    def training_set(self, strategy: Any) -> Any:
-        return strategy.adapted_dataset
+    def without_held_out(self, dataset: AvalancheDataset) -> AvalancheDataset:
+        """The part of the current experience that may be trained on."""
+        return dataset
 
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        strategy.dataloader = MixedLoader(
-            self.training_set(strategy), self.state.exemplars, strategy.train_mb_size, self._workers
-        )
+    def before_training_exp(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        super().before_training_exp(strategy, **kwargs)
+        task, rows = self.task, torch.arange(len(self.state.exemplars))
+        if task.pieces > 1:  # all pieces together replay each exemplar once
+            self.state.order = self.state.order or torch.randperm(len(rows)).tolist()
+            start, stop = (len(rows) * p // task.pieces for p in (task.piece, task.piece + 1))
+            rows = rows[self.state.order[start:stop]]
+        dataset = self.without_held_out(strategy.adapted_dataset)
+        strategy.dataloader = MixedLoader(self, dataset, rows, strategy.train_mb_size)
 
-    def after_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        if self.online and strategy.clock.train_exp_epochs == 0:
-            new, raw = strategy.dataloader.new_labels, self.model.prepare.raw
-            for label in sorted(set(new)):
-                own = indices([i for i, other in enumerate(new) if other == label], strategy.mb_y)
-                self._arrivals[label].offer(strategy.mb_x[own], strategy.mb_y[own], raw, self.quota)
+    def after_update(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        loader = strategy.dataloader
+        if self.state.arrivals and self.is_first_pass(strategy) and isinstance(loader, MixedLoader):
+            images, raw = self.step_images(strategy), self.model.prepare.raw
+            for label in sorted(set(loader.new_labels)):
+                own = indices([i for i, c in enumerate(loader.new_labels) if c == label], images)
+                reservoir = self.state.arrivals[self.classes.index(label)]
+                reservoir.offer(images[own], strategy.mb_y[own], raw, self.quota)
 
-    def distil(self, strategy: Any, temperature: float) -> Tensor:
-        teacher = self.state.teacher(self.memo.last["view"])
-        return distillation(strategy.mb_output, teacher, self.old_classes, temperature)
+    def distil(self, classes: list[int], temperature: float) -> Tensor:
+        """The current step's distillation loss over those classes."""
+        teacher = self.state.teacher(self.output.view)
+        return distillation(self.output.logits, teacher, classes, temperature)
 
     @torch.no_grad()
-    def features_of(self, batches: Any) -> tuple[Tensor, Tensor]:
+    def features_of(self, batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """The present features of unaugmented batches, and their labels."""
         with self.model.evaluating():
-            rows = [(self.model.frozen_features(x, Memo()), y) for x, y in batches]
+            rows = [(self.model.frozen_features(x, PassContext()), y) for x, y in batches]
         return torch.cat([x for x, _ in rows]), torch.cat([y for _, y in rows])
 
-    def store_exemplars(self, strategy: Any) -> None:
-        if self.online:
-            chosen: Any = [kept.read() for kept in self._arrivals.values() if len(kept)]
-        else:
-            dataset = self.training_set(strategy).eval()
-            features, labels = self.features_of(self.batches(strategy, dataset))
-            groups = ((labels == label).nonzero()[:, 0].cpu() for label in self.classes)
-            rows = torch.cat([own[herd(features[own], self.quota)] for own in groups])
-            chosen = self.batches(strategy, dataset.subset(rows.tolist()))
-        images, labels = map(torch.cat, zip(*chosen, strict=True))
-        self.state.exemplars.add(images, labels, self.model.prepare.raw)
-        self.state.exemplars.trim(self.quota)
-        self._arrivals = {}
+    def store(
+        self, buffer: Exemplars, batches: Iterable[tuple[Tensor, Tensor]], quota: int
+    ) -> None:
+        """Merge the current task's chosen images into a buffer, and cut each class to the quota."""
+        if chosen := list(batches):
+            visits = Counter(label for classes in self.task.earlier for label in classes)
+            images, labels = map(torch.cat, zip(*chosen, strict=True))
+            buffer.merge(images, labels, self.model.prepare.raw, visits)
+        buffer.trim(quota)
 
-    def finish(self, strategy: Any) -> None:
-        self.store_exemplars(strategy)
+    def _herded(self, strategy: Strategy) -> Iterable[tuple[Tensor, Tensor]]:
+        dataset = self.without_held_out(whole_experience(strategy.experience).dataset).eval()
+        features, labels = self.features_of(self.batches(strategy, dataset))
+        groups = ((labels == label).nonzero()[:, 0].cpu() for label in self.classes)
+        rows = torch.cat([own[herd(features[own], self.quota)] for own in groups])
+        return self.batches(strategy, dataset.subset(rows.tolist()))
+
+    def finish(self, strategy: Strategy) -> None:
+        if not self.task.repeated:
+            arrived = (reservoir.read() for reservoir in self.state.arrivals if len(reservoir))
+            chosen = arrived if self.samples_the_stream else self._herded(strategy)
+            self.store(self.state.exemplars, chosen, self.quota)
+        self.state.arrivals.clear()
         self.state.teacher.copy(self.model)

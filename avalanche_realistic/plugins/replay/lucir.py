@@ -1,5 +1,6 @@
 """LUCIR: a cosine head, distillation of features, and a margin between old and new classes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.heads import CosineHead, by_class_id, cosines
 from avalanche_realistic.ops.devices import indices
-from avalanche_realistic.plugins.replay.herding import RehearsalPlugin
+from avalanche_realistic.plugins.replay.herding import HerdingPlugin, HerdingState
+from avalanche_realistic.strategy import Strategy
 
 
 def margin_ranking(
@@ -26,7 +28,15 @@ def margin_ranking(
     return (shortfall * is_old).sum() / is_old.sum().clamp(min=1)
 
 
-class LUCIRPlugin(RehearsalPlugin):
+class _ImprintingState(HerdingState):
+    blank: set[int]  # the new classes whose rows have not been imprinted yet
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("bookkeeping", lifetime="task", blank=set())
+
+
+class LUCIRPlugin(HerdingPlugin):
     """Learning a Unified Classifier Incrementally via Rebalancing (Hou et al., CVPR 2019).
 
     Classifies by cosine. New rows start at their class's mean feature (online, that of its first
@@ -34,57 +44,58 @@ class LUCIRPlugin(RehearsalPlugin):
     the nearest new classes by a margin. Stores exemplars and a teacher's backbone.
 
     :param feature_weight: The weight of the feature loss, times √(old classes / new classes).
-    :param margin: In cosine.
+    :param margin: By how much an exemplar's own cosine must beat that of a new class.
     :param rivals: How many new classes each exemplar is ranked against.
 
     >>> plugin = LUCIRPlugin(per_class=20)
     """
 
     teacher_has_head = False
-    in_progress = ("_arrivals", "_blank")
+    state_class = _ImprintingState
+    state: _ImprintingState
 
     def __init__(
-        self, *, feature_weight: float = 5.0, margin: float = 0.5, rivals: int = 2, **rehearsal: Any
+        self, *, feature_weight: float = 5.0, margin: float = 0.5, rivals: int = 2, **shared: Any
     ) -> None:
-        super().__init__(**rehearsal)
+        super().__init__(**shared)
         require_at_least(0, feature_weight=feature_weight, margin=margin)
         require_at_least(1, rivals=rivals)
         self.feature_weight, self.margin, self.rivals = feature_weight, margin, rivals
-        self._blank: set[int] = set()
 
-    def make_head(self, width: int) -> Any:
+    def make_head(self, width: int) -> CosineHead:
         return CosineHead(width)
 
     @property
     def feature_loss_weight(self) -> float:
+        """The paper's λ, which grows with the ratio of old classes to new ones."""
         return self.feature_weight * (len(self.old_classes) / len(self.classes)) ** 0.5
 
     @torch.no_grad()
-    def _imprint(self, batches: Any) -> None:
+    def _imprint(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
         head, (features, labels) = self.model.head, self.features_of(batches)
         rows, fixed = head.table(), len(head.table.fixed)
         length = rows[head.rows_of(labels.new_tensor(self.old_classes))].norm(dim=1).mean()
-        for label in self._blank & set(labels.tolist()):
+        for label in self.state.blank & set(labels.tolist()):
             mean = F.normalize(features[labels == label]).mean(0)
             head.table.live[head.classes.index(label) - fixed] = length * F.normalize(mean, dim=0)
-            self._blank.remove(label)
+            self.state.blank.remove(label)
 
-    def begin(self, strategy: Any) -> None:
+    def begin(self, strategy: Strategy) -> None:
         super().begin(strategy)
-        self._blank = set(self.classes) - set(self.old_classes) if self.old_classes else set()
-        if self._blank and not self.online:
+        self.state.blank = set(self.task.new_classes) if self.old_classes else set()
+        if self.state.blank and not self.online:
             self._imprint(self.batches(strategy))
 
-    def before_forward(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        if self._blank and self._blank & set(strategy.mb_y.tolist()):
-            self._imprint([(strategy.mb_x, strategy.mb_y)])
+    def before_forward(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         super().before_forward(strategy)
+        if self.state.blank and self.state.blank & set(strategy.mb_y.tolist()):
+            self._imprint([(self.step_images(strategy), strategy.mb_y)])
 
-    def penalty(self, strategy: Any) -> Tensor | None:
+    def penalty(self, strategy: Strategy) -> Tensor | None:
         if not self.old_classes:
             return None
-        head, features = self.model.head, self.memo.last["features"]
-        drift = 1 - F.cosine_similarity(features, self.state.teacher(self.memo.last["view"])).mean()
+        head, features = self.model.head, self.output.features
+        drift = 1 - F.cosine_similarity(features, self.state.teacher(self.output.view)).mean()
         scores = by_class_id(cosines(features, head.table()), head.classes)
         ranking = margin_ranking(scores, strategy.mb_y, self.classes, self.rivals, self.margin)
         return self.feature_loss_weight * drift + ranking

@@ -1,5 +1,6 @@
 """OCM: online learning by maximising mutual information between views."""
 
+import math
 from copy import deepcopy
 from typing import Any
 
@@ -11,12 +12,20 @@ from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead
+from avalanche_realistic.models.patching import norms_for
 from avalanche_realistic.models.teacher import Teacher
 from avalanche_realistic.ops import images as ops
 from avalanche_realistic.ops.devices import constant, indices
-from avalanche_realistic.plugins.core.optimizers import KeptOptimizerState
+from avalanche_realistic.plugins.core.optimizers import (
+    Parameters,
+    optimizer_state,
+    restore_optimizer,
+)
 from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.replay.reservoir import ReservoirPlugin
+from avalanche_realistic.plugins.core.stream import Streams
+from avalanche_realistic.plugins.replay.reservoir import ReservoirPlugin, ReservoirState
+from avalanche_realistic.state.declarations import Stateful
+from avalanche_realistic.strategy import Strategy
 
 _TEMPERATURE = 0.07
 
@@ -34,6 +43,7 @@ def sixteen_views(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def augment(images: Tensor) -> Tensor:
+    """The authors' random flip, grey scale and crop."""
     images = ops.random_flip(images)
     if images.shape[1] == 3:
         grey = (images * constant([0.299, 0.587, 0.114], images)[:, None, None]).sum(1, True)
@@ -58,6 +68,48 @@ def stream_loss(similarity: Tensor, classes: Tensor) -> Tensor:
     return (twins + 2 * (losses * (same & ~itself)).sum(1) / same.sum(1)).mean()
 
 
+class _ProjectingClassifier(Classifier[LinearHead]):
+    projector: nn.Linear
+
+    def __init__(self, backbone: nn.Module, width: int, projection_size: int) -> None:
+        super().__init__(backbone, LinearHead(width, train_old=True), frozen=False)
+        self.declare("parameter", projector=nn.Linear(width, projection_size))
+
+
+class _KeptOptimizerState(Stateful):
+    """Holds the optimizer's state between tasks, as one vector."""
+
+    numbers: Tensor
+    layout: list[tuple[str, str, list[int], list[int]]]  # a parameter, a key, and both's shapes
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("parameter", numbers=torch.zeros(0))
+        self.declare("bookkeeping", layout=[])
+
+    def keep(self, optimizer: torch.optim.Optimizer, parameters: Parameters) -> None:
+        state = optimizer_state(optimizer, parameters).items()
+        held = [(n, key, v) for n, own in state for key, v in own.items() if isinstance(v, Tensor)]
+        self.layout = [(n, key, [*parameters[n].shape], [*v.shape]) for n, key, v in held]
+        self.numbers = torch.cat(
+            [self.numbers[:0], *(v.flatten().to(self.numbers) for *_, v in held)]
+        )
+
+    def restore(self, optimizer: torch.optim.Optimizer, parameters: Parameters) -> None:
+        state: dict[str, dict[str, Tensor]] = {}
+        parts = self.numbers.split([math.prod(shape) for *_, shape in self.layout])
+        for (name, key, _, shape), part in zip(self.layout, parts, strict=True):
+            state.setdefault(name, {})[key] = part.view(shape).clone()
+        restore_optimizer(optimizer, parameters, state)
+        self.layout, self.numbers = [], self.numbers.new_zeros(0)
+
+
+class _OCMState(ReservoirState):
+    teacher: Teacher
+    old_projector: nn.Linear
+    optimizer: _KeptOptimizerState
+
+
 class OCMPlugin(ReservoirPlugin):
     """Online Continual learning through Mutual information (Guo et al., ICML 2022).
 
@@ -70,6 +122,11 @@ class OCMPlugin(ReservoirPlugin):
 
     >>> plugin = OCMPlugin(memory_size=1000)
     """
+
+    streams = Streams()
+    state_class = _OCMState
+    state: _OCMState
+    model: _ProjectingClassifier
 
     def __init__(
         self,
@@ -89,22 +146,22 @@ class OCMPlugin(ReservoirPlugin):
         adam = 2 * (plan.trained + plan.head + projector) + counters
         return super().planned_bytes(plan) + plan.copy + plan.head + 2 * projector + adam
 
-    def build(self, backbone: nn.Module) -> Classifier:
+    def build(self, backbone: nn.Module) -> _ProjectingClassifier:
         if (width := feature_width(backbone)) <= self.projection_size:
             raise ValueError(
                 f"OCM needs features wider than projection_size={self.projection_size}, but this "
                 f"backbone gives {width}. Lower projection_size."
             )
-        model = Classifier(backbone, LinearHead(width, train_old=True), frozen=False)
-        model.declare("parameter", projector=nn.Linear(width, self.projection_size))
-        teacher = Teacher(backbone, model.head)
+        model = _ProjectingClassifier(backbone, width, self.projection_size)
+        teacher = Teacher(backbone, model.head, self.execution)
         self.state.declare("model", teacher=teacher, old_projector=deepcopy(model.projector))
-        self.state.declare("parameter", optimizer=KeptOptimizerState())
+        self.state.declare("parameter", optimizer=_KeptOptimizerState())
         return model
 
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        super().before_training_exp(strategy, **kwargs)
-        self.state.optimizer.restore(strategy.optimizer, self.model)
+    def begin(self, strategy: Strategy) -> None:
+        self.state.optimizer.restore(strategy.optimizer, self.training.parameters())
+
+    resume = begin
 
     def _prepared(self, images: Tensor) -> Tensor:
         return self.model.prepare.standard(images, augment=False)
@@ -116,15 +173,15 @@ class OCMPlugin(ReservoirPlugin):
         return z @ (z + window).T / _TEMPERATURE
 
     def _logits(self, images: Tensor) -> Tensor:
-        with self.norms_for(images):
+        with norms_for(self.model, images):
             return self.model.head(self.model.encode(self._prepared(augment(images))))
 
-    def loss(self, strategy: Any) -> Tensor:
-        batches = [(strategy.mb_x, strategy.mb_y)]
+    def loss(self, strategy: Strategy) -> Tensor:
+        batches = [(self.step_images(strategy), strategy.mb_y)]
         if self.old_classes:
             count = min(self.replay_size, 7 * len(self.model.head.classes))
             batches.append(self.state.exemplars.draw(count))
-        batches = [(self.model.prepare.own(images), labels) for images, labels in batches]
+        batches = [(self.model.prepare.apply_custom(images), labels) for images, labels in batches]
         views = [sixteen_views(*batch) for batch in batches]
         inputs = [self._prepared(torch.cat([images, augment(images)])) for images, _ in views]
         features = self.model.encode(torch.cat(inputs)).split(list(map(len, inputs)))
@@ -151,7 +208,7 @@ class OCMPlugin(ReservoirPlugin):
             + F.mse_loss(self._logits(images)[:, old], old_logits[:, old])
         )
 
-    def finish(self, strategy: Any) -> None:
+    def finish(self, strategy: Strategy) -> None:
         self.state.teacher.copy(self.model)
         self.state.old_projector.load_state_dict(self.model.projector.state_dict())
-        self.state.optimizer.keep(strategy.optimizer, self.model)
+        self.state.optimizer.keep(strategy.optimizer, self.training.parameters())

@@ -2,31 +2,49 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import feature_width
-from avalanche_realistic.models.classifier import Classifier
-from avalanche_realistic.models.heads import CosineHead
+from avalanche_realistic.models.classifier import Classifier, PassContext
+from avalanche_realistic.models.heads import CosineHead, LinearHead
+from avalanche_realistic.plugins.addons.rehearsal import replay_loss
 from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.core.stream import Streams
+from avalanche_realistic.state.declarations import Stateful
 from avalanche_realistic.state.exemplars import Exemplars
+from avalanche_realistic.strategy import Strategy
+
+_SCALE = 10.0  # of the cosine logits, as in the code of Caccia et al.
 
 
-class ReservoirPlugin(MethodPlugin):
-    """Offers each batch to a reservoir after its step. Replay starts with the second task.
+class ReservoirState(Stateful):
+    """A uniform sample of all images that have streamed."""
+
+    exemplars: Exemplars
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("image", exemplars=Exemplars())
+
+
+class ReservoirPlugin(MethodPlugin[Classifier[LinearHead]]):
+    """Offers each batch to a reservoir after its step.
 
     :param memory_size: The images to store.
     :param replay_size: The most stored images in a step.
     """
 
-    masks_other_tasks = False
+    streams = Streams(no_boundaries=True)
+    masks_other_tasks = suits_replay = suits_alignment = False
+    state_class: type[ReservoirState] = ReservoirState
+    state: ReservoirState
 
     def __init__(self, *, memory_size: int = 10_000, replay_size: int = 10, **shared: Any) -> None:
         super().__init__(**shared)
         require_at_least(1, memory_size=memory_size, replay_size=replay_size)
         self.memory_size, self.replay_size = memory_size, replay_size
-        self.state.declare("image", exemplars=Exemplars())
 
     size_option = "memory_size"
 
@@ -36,17 +54,15 @@ class ReservoirPlugin(MethodPlugin):
     def planned_bytes(self, plan: Plan) -> int:
         return plan.trained + plan.head + self.memory_size * plan.exemplar
 
-    def build(self, backbone: nn.Module) -> Classifier:
-        head = CosineHead(feature_width(backbone), train_old=True, scale=10.0)
+    def build(self, backbone: nn.Module) -> Classifier[LinearHead]:
+        head = CosineHead(feature_width(backbone), train_old=True, scale=_SCALE)
         return Classifier(backbone, head, frozen=False)
 
-    def replay_loss(self) -> Any:
+    def replay_loss(self) -> Tensor:
         """The cross-entropy of a batch from the buffer, over all classes seen."""
-        images, labels = self.state.exemplars.draw(self.replay_size)
-        with self.norms_for(images):
-            return nn.functional.cross_entropy(self.model(images), labels)
+        return replay_loss(self.model, self.state.exemplars, self.replay_size, PassContext())
 
-    def after_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        if strategy.clock.train_exp_epochs == 0:
-            raw = self.model.prepare.raw
-            self.state.exemplars.offer(strategy.mb_x, strategy.mb_y, raw, self.memory_size)
+    def after_update(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+        if self.is_first_pass(strategy):
+            images, raw = self.step_images(strategy), self.model.prepare.raw
+            self.state.exemplars.offer(images, strategy.mb_y, raw, self.memory_size)

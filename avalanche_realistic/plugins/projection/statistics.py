@@ -1,31 +1,14 @@
 """Batch-norm statistics, kept for each task."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from avalanche_realistic.models.patching import batch_norms, overriding
 from avalanche_realistic.state.declarations import Stateful
-
-
-def batch_norms(module: nn.Module) -> list[Any]:
-    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
-
-
-@contextmanager
-def overriding(attributes: dict[str, Any], **values: Any) -> Iterator[None]:
-    """Set entries of a dictionary for the length of a block."""
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)
 
 
 def pooled(statistics: Tensor) -> Tensor:
@@ -48,7 +31,8 @@ class TaskStatistics(Stateful):
         self.sizes = [layer.num_features for layer in self.layers]
         self.declare("feature", table=torch.zeros(0, 2, sum(self.sizes)))
 
-    def open(self) -> None:
+    def start_task(self) -> None:
+        """Add a task's statistics, which start as the previous task's."""
         start = self.table.new_tensor([0, 1])[:, None].expand(1, 2, self.table.shape[2])
         self.table = torch.cat([self.table, self.table[-1:] if len(self.table) else start])
 
@@ -63,13 +47,13 @@ class TaskStatistics(Stateful):
                 stack.enter_context(overriding(vars(layer), **flags))
             yield
 
-    def stored(self, task: int | None) -> Any:
+    def stored(self, task: int | None) -> AbstractContextManager:
         """Normalise with one task's statistics, or with those of all tasks pooled."""
         if not len(self.table) or not self.layers:
             return ExitStack()
         return self._lent(pooled(self.table) if task is None else self.table[task], False, 0.0)
 
-    def of_batch(self, momentum: float) -> Any:
+    def of_batch(self, momentum: float) -> AbstractContextManager:
         """Normalise with the batch's statistics, and move the newest task's by ``momentum``."""
         if not len(self.table) or not self.layers:
             return ExitStack()

@@ -1,0 +1,91 @@
+"""A method's way through Avalanche's evaluation loop."""
+
+import random
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from avalanche_realistic.benchmarks.experiences import classes_of
+from avalanche_realistic.models import parallel, passes
+from avalanche_realistic.models.heads import by_class_id, widened
+from avalanche_realistic.models.passes import PassContext
+from avalanche_realistic.ops.devices import indices
+from avalanche_realistic.plugins.core import health
+from avalanche_realistic.plugins.core.criterion import least_width
+from avalanche_realistic.plugins.core.loaders import speed_up_loader
+from avalanche_realistic.plugins.core.stream import TestTask
+from avalanche_realistic.strategy import Strategy
+
+if TYPE_CHECKING:
+    from avalanche_realistic.plugins.core.method import MethodPlugin
+
+
+class Testing:
+    """Evaluates a method's model, and leaves it and all random generators as they were."""
+
+    storage_kinds = dict.fromkeys(("_task", "_generators"), "bookkeeping")
+
+    def __init__(self, method: "MethodPlugin") -> None:
+        self.method, self._context, self._generators = method, PassContext(), ExitStack()
+        self._task: TestTask | None = None
+        self._finite: Tensor | None = None
+
+    def start(self, strategy: Strategy) -> None:
+        """Begin an evaluation."""
+        self._context, self._generators = PassContext(self.method.cache, shared=True), ExitStack()
+        device = strategy.device
+        devices = [] if device.type in ("cpu", "meta") else [device]
+        kind = device.type if devices else "cpu"
+        self._generators.enter_context(torch.random.fork_rng(devices, device_type=kind))
+        self._generators.callback(random.setstate, random.getstate())
+        self._generators.callback(np.random.set_state, np.random.get_state())
+
+    def start_experience(self, strategy: Strategy) -> None:
+        """Choose the loader, and find what a task-aware run may know."""
+        method = self.method
+        # Where batch mates matter, they are the papers': images of all of the task's classes.
+        speed_up_loader(strategy, method, "before_eval_exp", mixed=bool(method.leaks))
+        self._task = method.stream.test_task(method, strategy.experience)
+        self._context.task = self._task.number if self._task else None
+        # The criterion needs a column for every label, learned or not.
+        self._width = max(
+            least_width(strategy), max(classes_of(strategy.experience), default=0) + 1
+        )
+        self._pixels, self._finite = health.PixelWatch(), None
+
+    def take_batch(self, strategy: Strategy) -> None:
+        """Get the batch ready for the model."""
+        parallel.require_whole_batches(strategy.dataloader)
+        self._pixels.add(strategy.mb_x)
+        self._context.attach(strategy.mb_x, self.method.model)
+
+    def take_output(self, strategy: Strategy) -> None:
+        """Limit the logits to the task's labels, if it is known, and widen them for the metrics."""
+        if not passes.detach(strategy.mb_x) and self._context.task is not None:
+            raise ValueError(
+                "Another plugin replaced the test images, which lost their task. List it before "
+                f"{type(self.method).__name__}."
+            )
+        logits = strategy.mb_output
+        finite = ~(logits.isnan() | logits.isposinf()).any()
+        self._finite = finite if self._finite is None else self._finite & finite
+        if self._task:
+            own = widened(logits, max(self._task.class_ids) + 1)
+            logits = by_class_id(own[:, indices(self._task.class_ids, own)], self._task.labels)
+        strategy.mb_output = widened(logits, self._width)
+
+    def end_experience(self) -> None:
+        """Refuse scores that came from bad pixels or a diverged model, before they are logged."""
+        finite, self._finite = self._finite, None
+        self._pixels.check(self.method.model.prepare)
+        if finite is not None and not finite:
+            task = max(len(self.method.stream.tasks.records) - 1, 0)
+            raise health.diverged("the logits of test images", task, not self.method.model.frozen)
+
+    def end(self) -> None:
+        """End the evaluation."""
+        self._context = PassContext()
+        self._generators.close()
