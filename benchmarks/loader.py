@@ -24,7 +24,7 @@ from torchvision.datasets import ImageFolder
 
 from avalanche_realistic.benchmarks import loader_workers, make_benchmark
 from avalanche_realistic.benchmarks.batches import Batches
-from avalanche_realistic.models.input_spec import InputSpec
+from avalanche_realistic.models.backbones.base import InputSpec
 from avalanche_realistic.models.preprocess import Preprocessor, Transforms
 
 MEAN, STD, SIDE, CLASSES = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224, 10

@@ -16,7 +16,7 @@ from avalanche_realistic import plugins
 from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.evaluation import continual_metrics
 from avalanche_realistic.models.nets import MLP
-from avalanche_realistic.plugins.replay.herding import RehearsalPlugin
+from avalanche_realistic.plugins.replay.herding import HerdingPlugin
 
 SHIFT = {"transforms": plugins.Transforms(pad=2)}  # a mirrored digit is no digit
 STORE = {"memory_size": 200}
@@ -41,7 +41,7 @@ def ocm():
 
 RUNS = {
     "finetune": lambda: offline(plugins.FinetunePlugin(**SHIFT)),
-    "replay": lambda: offline(RehearsalPlugin(**STORE, **SHIFT)),
+    "replay": lambda: offline(HerdingPlugin(**STORE, **SHIFT)),
     "icarl": lambda: offline(plugins.ICaRLPlugin(**STORE, **SHIFT)),
     "bic": lambda: offline(plugins.BiCPlugin(**STORE, **SHIFT)),
     "wa": lambda: offline(plugins.WAPlugin(**STORE, **SHIFT)),

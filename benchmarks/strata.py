@@ -8,6 +8,7 @@ The others run as plugins on the backbone's output, for pixels in [0, 1] as in t
 
 import argparse
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
-from avalanche_realistic.plugins.frozen.strata_features import read_strata, sketch_strata
+from avalanche_realistic.plugins.frozen.strata import read_strata, sketch_strata
 from matplotlib.figure import Figure
 from torch.utils.data import TensorDataset
 
@@ -24,7 +25,7 @@ from avalanche_realistic.benchmarks import make_benchmark
 from avalanche_realistic.benchmarks.batches import Batches
 from avalanche_realistic.evaluation import measure_memory
 from avalanche_realistic.experiments.report.groups import collect
-from avalanche_realistic.models.backbone import create_backbone, input_spec
+from avalanche_realistic.models.backbone import as_backbone, create_backbone
 from avalanche_realistic.models.preprocess import Preprocessor
 from avalanche_realistic.ops.sketch import sketch
 from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, width_within
@@ -37,9 +38,11 @@ DEFAULT = plugins.StrataPlugin()
 @torch.no_grad()
 def extract(backbone, task, as_pretrained, device):
     """A task's three groups of features, and its labels."""
-    prepare = Preprocessor(input_spec(backbone, as_pretrained), plugins.Transforms(), "raw")
+    encoder = as_backbone(backbone)
+    spec = encoder.input_spec if as_pretrained else replace(encoder.input_spec, mean=None, std=None)
+    prepare = Preprocessor(spec, plugins.Transforms(), "raw")
     batches = [
-        (read_strata(backbone, prepare(images), DEFAULT.grid), labels.to(device))
+        (read_strata(encoder, prepare(images), DEFAULT.grid), labels.to(device))
         for images, labels, _ in Batches(task.dataset, device, batch_size=50)
     ]
     groups = [[torch.cat([torch.cat(read[g], 1) for read, _ in batches])] for g in range(3)]

@@ -243,9 +243,10 @@ class Watcher(SupervisedPlugin):
     def start_new_parameters(self, model):
         named = dict(model.named_parameters())
         for name, parameter in named.items():
-            if parameter in self.started:
+            key = self.task if fnmatchcase(name, HEAD) else parameter  # a head is regrouped
+            if key in self.started:
                 continue
-            self.started.add(parameter)
+            self.started.add(key)
             if fnmatchcase(name, HEAD):
                 if not (self.case.plugin == "LUCIRPlugin" and self.task):  # it imprints its rows
                     self.start(name, parameter[-CLASSES_PER_TASK:])
@@ -280,7 +281,9 @@ def run(case):
         task.targets = task.tensors[1].tolist()
     benchmark = benchmark_from_datasets(train=list(map(as_classification_dataset, tasks)))
     backbone, watcher = with_drawn_weights(case.backbone()), Watcher(case)
-    method = getattr(plugins, case.plugin)(preprocess="prepared", **case.options)
+    method = getattr(plugins, case.plugin)(
+        preprocess="prepared", initialization="paper", **case.options
+    )
     strategy = Naive(
         model=backbone,
         optimizer=case.optimizer(backbone.parameters()),

@@ -41,6 +41,11 @@ PLAIN = {"transforms": Transforms()}
 HERDING = [ICaRLPlugin, BiCPlugin, WAPlugin, LUCIRPlugin]
 
 
+def seen(strategy):
+    """The current batch as the backbone gets it."""
+    return strategy.model.prepare(strategy.mb_x)
+
+
 def step_of_second_task(plugin, backbone=None):
     """A strategy just after one step, which moved nothing, of the second task."""
     strategy = naive(backbone or tiny_vit(), plugin)
@@ -170,7 +175,7 @@ def test_wa_mixes_its_losses_by_the_share_of_old_classes_and_aligns_after_the_ta
     plugin = WAPlugin(**PLAIN)
     strategy = step_of_second_task(plugin)
     logits, old = strategy.mb_output, [2, 5, 7]
-    targets = (plugin.state.teacher(strategy.mb_x)[:, old] / 2).softmax(1)
+    targets = (plugin.state.teacher(seen(strategy))[:, old] / 2).softmax(1)
     soft = -(targets * (logits[:, old] / 2).log_softmax(1)).sum(1).mean()
     assert_close(strategy.loss[0], 0.4 * F.cross_entropy(logits, strategy.mb_y) + 0.6 * soft)
     strategy._after_training_exp()
@@ -205,9 +210,8 @@ def test_lucir_imprints_new_rows_and_never_moves_old_ones():
     table = strategy.model.head.table
     old = table().detach().clone()
     start(strategy, STREAM[1])
-    mean = F.normalize(backbone(torch.stack([x for x, y, _ in STREAM[1].dataset if y == 6]))).mean(
-        0
-    )
+    images = torch.stack([x for x, y, _ in STREAM[1].dataset if y == 6])
+    mean = F.normalize(backbone(2 * images - 1)).mean(0)
     assert_close(table.live[1], old.norm(dim=1).mean() * mean / mean.norm())
     strategy.training_epoch()
     assert torch.equal(table.fixed, old) and strategy.model.head.scale != 1
@@ -261,7 +265,7 @@ def test_lwf_distils_old_logits_and_classifies_among_the_new():
     strategy.optimizer.param_groups[0]["lr"] = 0.0
     strategy.training_epoch()
     logits, old = strategy.model(strategy.mb_x), [2, 5, 7]
-    p, q = ((z[:, old] / 2).softmax(1) for z in (plugin.state.teacher(strategy.mb_x), logits))
+    p, q = ((z[:, old] / 2).softmax(1) for z in (plugin.state.teacher(seen(strategy)), logits))
     expected = (
         F.cross_entropy(logits[:, [0, 6]], strategy.mb_y // 6)
         + 3 * (p * (p / q).log()).sum(1).mean()
@@ -381,11 +385,12 @@ def test_gaussian_equals_bayes_rule_under_any_grouping():
     everything = [sample for task in STREAM for sample in task.dataset]
     densities = []
     for label in range(8):
-        features = backbone(torch.stack([x for x, y, _ in everything if y == label])).double()
+        own = torch.stack([x for x, y, _ in everything if y == label])
+        features = backbone(2 * own - 1).double()
         covariance = features.T.cov() + 1e-4 * torch.eye(4)
         covariance = (covariance + covariance.trace() / 4 * torch.eye(4)) / 2
         normal = torch.distributions.MultivariateNormal(features.mean(0), covariance)
-        densities.append(normal.log_prob(backbone(images).double()))
+        densities.append(normal.log_prob(backbone(2 * images - 1).double()))
     for stream in (STREAM, colour_benchmark([[7, 6, 5, 4], [3, 2, 1, 0]]).train_stream):
         strategy = naive(backbone, GaussianPlugin())
         strategy.train(stream)

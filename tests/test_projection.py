@@ -296,7 +296,7 @@ def test_patience_halves_stops_and_starts_anew(validation):
     )
     strategy.train(colour_benchmark(validation=0.2).train_stream[:2])
     assert [rate for rate, _ in epochs] == [0.1, 0.1, 0.1, 0.05, 0.05] * 2
-    assert torch.equal(strategy.model.head.table.live, epochs[5 if validation else 9][1])
+    assert torch.equal(strategy.model.head.table.live[-2:], epochs[5 if validation else 9][1])
 
 
 def test_api_scores_each_task_under_its_own_weights_and_statistics():

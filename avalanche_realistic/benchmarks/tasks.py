@@ -271,5 +271,5 @@ class TaskTracker(Stateful):
 
 
 def _digest(experience: Experience) -> str:
-    targets = experience.dataset.targets  # type: ignore[attr-defined]
+    targets = experience.dataset.targets
     return xxh3_64_hexdigest(repr([int(label) for label in targets]).encode())

@@ -81,7 +81,9 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
         if "tasks" not in state:
             classes = dict(state["classes"])
             tasks = [known_task(position, classes[position]) for position in state["trained"]]
-            streams = {name: [*saved, False, []] for name, saved in state["streams"].items()}
+            streams: dict[str, list] = {
+                name: [*saved, False, []] for name, saved in state["streams"].items()
+            }
             state = {"tasks": tasks, "streams": streams, "logged": {}}
         self.start_after(state["tasks"])
         self._logged = {stream: set(names) for stream, names in state["logged"].items()}

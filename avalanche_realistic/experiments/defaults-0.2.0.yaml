@@ -6,6 +6,7 @@ methods:
     defaults:
       optimizer: {name: Adam, lr: 0.0001}
     options:
+      initialization: paper
       freeze_backbone: false
       masked: false
       transforms: {interpolation: bicubic, crop: 1.0, scale: null, crop_interpolation: bilinear, pad: 0,
@@ -15,6 +16,7 @@ methods:
       optimizer: {name: Adam, lr: 0.0001}
       schedule: {shape: warmup_cosine, warmup: 5}
     options:
+      initialization: paper
       only_last: false
       freeze_backbone: false
       masked: false
@@ -22,10 +24,12 @@ methods:
         flip: false, mean: null, std: null}
   ncm:
     options:
+      initialization: paper
       transforms: {interpolation: bicubic, crop: 1.0, scale: null, crop_interpolation: bilinear, pad: 0,
         flip: false, mean: null, std: null}
   strata:
     options:
+      initialization: paper
       budget_mb: 16.0
       shrinkage: 0.5
       grid: 3
@@ -41,6 +45,7 @@ methods:
     online:
       options: {online: true, tuning: none}
     options:
+      initialization: paper
       tuning: auto
       projection_size: 10000
       ridge: null
@@ -64,6 +69,7 @@ methods:
       batch_size: 16
       optimizer: {name: Adam, lr: 0.001875}
     options:
+      initialization: paper
       pool_size: 10
       length: 5
       top_k: 5
@@ -87,6 +93,7 @@ methods:
       optimizer: {name: Adam, lr: 0.001}
       schedule: {shape: quarter_cosine}
     options:
+      initialization: paper
       general_length: 6
       expert_length: 20
       general_blocks: null
@@ -108,6 +115,7 @@ methods:
       optimizer: {name: Adam, lr: 0.001}
       schedule: {shape: quarter_cosine}
     options:
+      initialization: paper
       components_per_task: 10
       length: 8
       blocks: null
@@ -130,6 +138,7 @@ methods:
     online:
       options: {online: true}
     options:
+      initialization: paper
       rank: 10
       threshold: 0.95
       horizon: null
@@ -151,6 +160,7 @@ methods:
       batch_size: 128
       optimizer: {name: SGD, lr: 0.008, momentum: 0.9}
     options:
+      initialization: paper
       rank: 10
       magnitude: 1.0
       transforms:
@@ -172,6 +182,7 @@ methods:
     online:
       options: {online: true}
     options:
+      initialization: paper
       threshold: 0.97
       horizon: null
       samples: 125
@@ -194,6 +205,7 @@ methods:
     online:
       options: {online: true}
     options:
+      initialization: paper
       trust: 0.5
       most_trusted: 2
       collect_scaled: false
@@ -219,6 +231,7 @@ methods:
     online:
       options: {online: true}
     options:
+      initialization: paper
       probe_epochs: 5
       probe_lr: 0.01
       pass_per_task: false
@@ -237,6 +250,7 @@ methods:
   zero_shot:
     defaults: {backbone: ViT-B-16-quickgelu.openai}
     options:
+      initialization: paper
       class_names: null
       template: null
       transforms: {interpolation: bicubic, crop: 1.0, scale: null, crop_interpolation: bilinear, pad: 0,
@@ -250,6 +264,7 @@ methods:
     online:
       options: {online: true}
     options:
+      initialization: paper
       experts: null
       top_k: 2
       rank: 64
@@ -279,6 +294,7 @@ methods:
         shape: steps
         milestones: [4, 10]
     options:
+      initialization: paper
       beta: 2.0
       classes_per_step: null
       pair_distance: 0.55
@@ -299,6 +315,7 @@ methods:
         milestones: [30, 60, 90]
         gamma: 0.5
     options:
+      initialization: paper
       alpha: 3.0
       temperature: 2.0
       transforms: {interpolation: bicubic, crop: 1.0, scale: null, crop_interpolation: bilinear, pad: 4,
@@ -316,6 +333,7 @@ methods:
       options: {online: true}
       optimizer: {lr: 0.01}
     options:
+      initialization: paper
       strength: 500.0
       online: false
       transforms: {interpolation: bicubic, crop: 1.0, scale: null, crop_interpolation: bilinear, pad: 4,
@@ -331,6 +349,7 @@ methods:
       options: {online: true}
       optimizer: {lr: 0.01}
     options:
+      initialization: paper
       temperature: 2.0
       memory_size: 2000
       per_class: null
@@ -350,6 +369,7 @@ methods:
       options: {online: true}
       optimizer: {lr: 0.01}
     options:
+      initialization: paper
       held_out: 0.1
       temperature: 2.0
       memory_size: 2000
@@ -370,6 +390,7 @@ methods:
       options: {online: true}
       optimizer: {lr: 0.01}
     options:
+      initialization: paper
       temperature: 2.0
       clip: true
       memory_size: 2000
@@ -390,6 +411,7 @@ methods:
       options: {online: true}
       optimizer: {lr: 0.01}
     options:
+      initialization: paper
       feature_weight: 5.0
       margin: 0.5
       rivals: 2
@@ -404,6 +426,7 @@ methods:
       batch_size: 10
       optimizer: {name: SGD, lr: 0.1}
     options:
+      initialization: paper
       memory_size: 10000
       replay_size: 10
       transforms: {interpolation: bicubic, crop: 1.0, scale: null, crop_interpolation: bilinear, pad: 0,
@@ -414,6 +437,7 @@ methods:
       batch_size: 10
       optimizer: {name: SGD, lr: 0.1}
     options:
+      initialization: paper
       temperature: 0.2
       memory_size: 10000
       replay_size: 10
@@ -429,6 +453,7 @@ methods:
         betas: [0.9, 0.99]
         weight_decay: 0.0001
     options:
+      initialization: paper
       memory_size: 5000
       replay_size: 64
       projection_size: 128
@@ -438,10 +463,12 @@ methods:
     defaults:
       optimizer: {name: Adam, lr: 0.0001}
     options:
+      initialization: paper
       transforms: {interpolation: bicubic, crop: 1.0, scale: null, crop_interpolation: bilinear, pad: 0,
         flip: false, mean: null, std: null}
   gaussian:
     options:
+      initialization: paper
       shrinkage: 0.5
       transforms: {interpolation: bicubic, crop: 1.0, scale: null, crop_interpolation: bilinear, pad: 0,
         flip: false, mean: null, std: null}

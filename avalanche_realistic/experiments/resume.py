@@ -120,7 +120,8 @@ class Checkpoints(SupervisedPlugin):
             else [state["in progress"]["ComputeBudgetPlugin"]]
         )
         for counter, progress in zip(_flop_counters(strategy), counts, strict=True):
-            vars(counter).update(progress)
+            for name, value in progress.items():
+                setattr(counter, name, value)
         for group, rate in zip(optimizer.param_groups, state["rates"], strict=True):
             group["lr"] = rate
         on_host, on_device = state["random"]

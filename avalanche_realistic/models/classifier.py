@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
@@ -187,8 +188,8 @@ class Classifier(Stateful, Generic[HeadT]):
 
         def probe() -> Tensor:
             with _disable_current_modes():  # a FLOP counter must not see what only a cache costs
-                noise = torch.rand(1, *images.shape[1:], generator=torch.Generator().manual_seed(0))
-                return compute(noise.to(images))
+                noise = np.random.RandomState(0).rand(1, *images.shape[1:])
+                return compute(torch.from_numpy(noise).to(images))
 
         pixels = prepare.spec.size, prepare.spec.channels, prepare.transforms.for_testing()
         normalisation = [list(values or ()) for values in (prepare.mean, prepare.std)]

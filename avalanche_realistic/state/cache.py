@@ -10,11 +10,12 @@ import sqlite3
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 from xxhash import xxh3_128
 
@@ -94,7 +95,7 @@ class FeatureCache:
             and every time for one with a user's code, which may have changed out of sight.
         """
         if seen.has_users_code or seen.digest not in self._keys:
-            self._keys[seen.digest] = xxh3_128(seen.digest + raw_bytes(probe()).tobytes()).digest()
+            self._keys[seen.digest] = xxh3_128(seen.digest + raw_bytes(probe())).digest()
         return self._keys[seen.digest]
 
     def fetch(self, encoder: bytes, images: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
@@ -104,18 +105,25 @@ class FeatureCache:
         """
         self.shape = images.shape[1:]
         head = encoder + repr((images.shape[1:], images.dtype)).encode()
-        pixels = raw_bytes(images).reshape(len(images), -1)
+        pixels = map(raw_bytes, images.cpu())
         keys = [xxh3_128(head + xxh3_128(image).digest()).digest() for image in pixels]
+        dtype = torch.float64 if images.dtype == torch.float64 else torch.float32
         found = self._read(keys)
         missing = {key: i for i, key in enumerate(keys) if key not in found}
+        with ExitStack() as held:
+            if missing and self.path:  # another job may be computing this very batch
+                with self._survivable():
+                    number = next(iter(missing))[0]
+                    held.enter_context(FileLock(self.path.parent / "locks" / f"{number}.lock"))
+                found |= self._read(list(missing))
+                missing = {key: i for key, i in missing.items() if key not in found}
+            if missing:
+                rows = compute(images[list(missing.values())]).cpu().to(dtype).numpy()
+                computed = {key: row.tobytes() for key, row in zip(missing, rows, strict=True)}
+                self._write(computed)
+                found |= computed
         self.misses += len(missing)
         self.hits += len(keys) - len(missing)
-        dtype = torch.float64 if images.dtype == torch.float64 else torch.float32
-        if missing:
-            rows = compute(images[list(missing.values())]).cpu().to(dtype).numpy()
-            computed = {key: row.tobytes() for key, row in zip(missing, rows, strict=True)}
-            self._write(computed)
-            found |= computed
         features = torch.frombuffer(bytearray().join(found[key] for key in keys), dtype=dtype)
         return features.view(len(keys), -1).to(images.device)
 

@@ -6,7 +6,7 @@ import marshal
 import types
 from collections.abc import Iterable, Mapping
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import timm
@@ -23,9 +23,9 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _DEEPEST, _WORDS = 6, 1024
 
 
-def raw_bytes(tensor: Tensor) -> np.ndarray:
+def raw_bytes(tensor: Tensor) -> memoryview:
     """The bytes of a tensor, on the host."""
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def condensed(tensor: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ class _Hasher:
         elif isinstance(value, functools.partial):
             parts = value.func, value.args, value.keywords
         elif isinstance(value, types.FunctionType | types.MethodType):
-            function = getattr(value, "__func__", value)
+            function = cast(types.FunctionType, getattr(value, "__func__", value))
             if self.add_name(function):
                 self.write(marshal.dumps(function.__code__.replace(co_filename=""), 2))
                 # Lists and dictionaries are left out: hooks often collect their results in those.

@@ -145,7 +145,7 @@ class AlignmentPlugin(AddonPlugin):
 
     @property
     def _aligned(self) -> LinearHead:
-        return self.method.model.get_submodule("aligned_head")  # type: ignore[return-value]
+        return self.method.model.get_submodule("aligned_head")
 
     def begin(self, strategy: Strategy) -> None:
         self._aligned.classes = []  # while a task is trained, the head itself predicts

@@ -34,7 +34,8 @@ class Selector(Stateful):
     def __init__(self, threshold: float | None) -> None:
         super().__init__()
         self.threshold = threshold
-        self.declare("parameter", **{n: torch.zeros(0) for n in ("encoders", "decoders", "limits")})
+        empty = torch.zeros(0)
+        self.declare("parameter", encoders=empty, decoders=empty.clone(), limits=empty.clone())
 
     def __len__(self) -> int:
         return len(self.limits)

@@ -93,7 +93,7 @@ def restore(strategy: Strategy, state: Checkpoint, path: str | PathLike[str]) ->
         learner, tree_map_only(Tensor, lambda t: t.to(strategy.device), state["task state"])
     )
     vars(strategy.clock).update(state["clock"])
-    for place, metric in enumerate(_metrics(strategy)):
+    for place, metric in enumerate(_metrics(strategy) if "metrics" in state else ()):
         if place < len(state["metrics"]):
             metric.load_state_dict(state["metrics"][place])
         else:

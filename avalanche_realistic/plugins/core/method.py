@@ -64,13 +64,14 @@ class MethodPlugin(HookedMethod, Generic[ModelT]):
         cache: str | PathLike | None = None,
         execution: Execution | None = None,
     ) -> None:
+        self.cache = FeatureCache(cache)  # first, so that memory is listed under this name
         super().__init__()
         if not callable(preprocess):
             require_one_of("preprocess", preprocess, ("auto", "raw", "prepared"))
         require_one_of("initialization", initialization, ("auto", "paper"))
         self.preprocess, self.transforms = preprocess, transforms or self.paper_transforms
         self.task_aware, self.initialization = task_aware, initialization
-        self.cache, self.execution = FeatureCache(cache), execution or Execution()
+        self.execution = execution or Execution()
         self.model = cast(ModelT, None)  # until the first use
 
     # What a method overrides, beside begin, resume and finish

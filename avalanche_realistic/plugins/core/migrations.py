@@ -50,13 +50,8 @@ def from_version_1(state: dict[str, Any], model: Classifier) -> dict[str, Any]:
     records = [known_task(p, classes.get(p, [])) for p in change("method").get("trained", [])]
     if "in progress" not in state:  # otherwise the task has begun anew, and is being followed
         change("method.stream.tasks", records=records)
-    values = _task_state(state, tensors) if "in progress" in state else {}
-    return {
-        **state,
-        "task state": values,
-        "metrics": [metrics] if metrics else [],
-        "tensors": tensors,
-    }
+        return state | {"task state": {}, "metrics": [metrics] * bool(metrics), "tensors": tensors}
+    return state | {"task state": _task_state(state, tensors), "tensors": tensors}
 
 
 def _task_state(state: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:

@@ -107,7 +107,7 @@ class PatiencePlugin(SupervisedPlugin):
         plateau.step(loss)
         lowered = loss >= state.best and not plateau.num_bad_epochs
         state.best, state.waited = plateau.best, plateau.num_bad_epochs
-        state.done = lowered and max(plateau.get_last_lr()) < self.floor
+        state.done = lowered and bool(max(plateau.get_last_lr()) < self.floor)
         if state.done or strategy.clock.train_exp_epochs + 1 == strategy.train_epochs:
             if state.weights is not None:  # before the method ends the task on them
                 strategy.model.load_state_dict(state.weights)

@@ -106,7 +106,7 @@ class Plan:
                     )
                     model.start_task(classes)
                     twin.begin(cast(Strategy, None))
-        except (AttributeError, NotImplementedError, RuntimeError) as error:
+        except (AttributeError, NotImplementedError, RuntimeError, ValueError) as error:
             if method.size_option is None:
                 return 0  # MemoryBudgetPlugin still measures it after each task
             raise ValueError(

@@ -78,6 +78,7 @@ class MethodStream(Stateful):
         self.tasks = TaskTracker()
         self.declare("bookkeeping", old_classes=[], class_ids=[], is_open=False, names={})
         self.storage_kinds["_whole"] = "bookkeeping"
+        self._whole = Task(0, [], [], [])
         self.declare("cache", table=None)
 
     def start(self, method: "MethodPlugin", experience: Experience) -> Task:
@@ -148,7 +149,7 @@ class MethodStream(Stateful):
     ) -> Task:
         seen = list(method.model.head.classes)
         needing = [method] * (not method.streams.no_boundaries)
-        needing += [addon for addon in method.addons if addon.needs_boundaries]  # type: ignore[misc]
+        needing += [addon for addon in method.addons if addon.needs_boundaries]
         if needing and not task.has_boundaries:
             raise UnsupportedStream(
                 f"{type(needing[0]).__name__} needs task boundaries with these settings, but this "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -175,7 +175,7 @@ class APIPlugin(GPMPlugin):
         return torch.stack(steps).mean(0).tolist()
 
     def adapt(self, strategy: Strategy, batch: tuple[Tensor, Tensor] | None) -> None:
-        pairs = self.model.pairs()
+        pairs = cast(list[tuple[ExpandingProjector, Layer]], self.model.pairs())
         for projector, layer in pairs:
             projector.fix_mixers(layer)
         counts = [

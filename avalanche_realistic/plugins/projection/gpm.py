@@ -74,7 +74,9 @@ class LayerProjector(Stateful):
         """What the newest task adds to a linear layer's output, with its weights held fixed."""
         return None
 
-    def remember(self, columns: list[Tensor], threshold: float, most: int | None = None) -> None:
+    def remember(
+        self, columns: Sequence[Tensor], threshold: float, most: int | None = None
+    ) -> None:
         """Add to M the fewest directions that hold ``threshold`` of the finished task's inputs."""
         for space, own in zip(self.spaces, columns, strict=True):
             space.cover(own, threshold, most)

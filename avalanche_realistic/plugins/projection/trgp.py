@@ -1,7 +1,7 @@
 """TRGP: GPM, with learned scalings of the weights inside the spaces of related old tasks."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -158,7 +158,8 @@ class TRGPPlugin(GPMPlugin):
         with self.model.evaluating():
             self.model.dense_backward(*batch or self.draw_samples(strategy), None)
         for projector, layer in self.model.pairs():
-            projector.choose_region(layer.weight.grad, self.trust, self.most_trusted)
+            scaling = cast(ScalingProjector, projector)
+            scaling.choose_region(layer.weight.grad, self.trust, self.most_trusted)
         self.model.zero_grad()
 
     def collect(self, images: Tensor) -> list[list[Tensor]]:

@@ -103,7 +103,9 @@ class EWCPlugin(MethodPlugin[Classifier[LinearHead]]):
                 strategy.device,
                 strategy.train_mb_size,
             )
-        return parameters_to_vector(found[name].data for name in self._weights())
+        return parameters_to_vector(found[name].data for name in self._weights()).to(
+            self.state.importance
+        )
 
     def finish(self, strategy: Strategy) -> None:
         importance = self._importance(strategy)

@@ -123,7 +123,7 @@ class BiCPlugin(HerdingPlugin):
     def begin(self, strategy: Strategy) -> None:
         super().begin(strategy)
         self.model.head.newest = len(self.old_classes)
-        counts = Counter(map(int, whole_experience(strategy.experience).dataset.targets))  # type: ignore[attr-defined]
+        counts = Counter(map(int, whole_experience(strategy.experience).dataset.targets))
         self.state.to_hold = {
             label: min(self.held_quota, max(1, round(self.held_out * count)), count - 1)
             for label, count in sorted(counts.items())
@@ -131,7 +131,7 @@ class BiCPlugin(HerdingPlugin):
 
     def before_training_exp(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         if not self.task.repeated:
-            labels = torch.tensor([int(label) for label in strategy.experience.dataset.targets])  # type: ignore[attr-defined]
+            labels = torch.tensor([int(label) for label in strategy.experience.dataset.targets])
             order, self.state.held_rows = torch.randperm(len(labels)), []
             for label, count in self.state.to_hold.items():
                 rows = order[labels[order] == label][:count].tolist()

@@ -1,0 +1,54 @@
+"""Run folders that version 0.2.0 wrote must open whole, and its interrupted runs must go on.
+
+``released/0.2.0.zip`` holds a finished and an interrupted folder for each command in its index, and
+the logits that the finished model gave in that version.
+"""
+
+import json
+from pathlib import Path
+from zipfile import ZipFile
+
+import pytest
+import torch
+from helpers import result
+from released import stand_ins
+from torch.testing import assert_close
+
+from avalanche_realistic.cli import main
+from avalanche_realistic.experiments import assemble
+from avalanche_realistic.experiments.loading import load_model
+
+ARCHIVE = ZipFile(Path(__file__).with_name("released") / "0.2.0.zip")
+INDEX = json.loads(ARCHIVE.read("index.json"))
+# Their training has been corrected since, so a resumed run ends elsewhere.
+CORRECTED = ("er_ace", "er_aml")
+
+
+@pytest.fixture(params=INDEX)
+def name(request, monkeypatch):
+    monkeypatch.setattr(assemble, "create_backbone", stand_ins.backbone)
+    ARCHIVE.extractall(members=[n for n in ARCHIVE.namelist() if n.startswith(f"{request.param}/")])
+    return request.param
+
+
+def assert_predicts_as_released(folder, name, tolerance):
+    with torch.no_grad():
+        logits = load_model(folder)(stand_ins.probe())
+    assert_close(logits, torch.tensor(INDEX[name]["logits"]), rtol=tolerance, atol=tolerance)
+
+
+def test_a_finished_run_predicts_as_it_did(name):
+    assert_predicts_as_released(f"{name}/finished", name, 1e-4)
+
+
+def test_an_interrupted_run_ends_as_it_would_have(name):
+    stand_ins.save_data("data.npz")
+    folder = f"{name}/interrupted"
+    assert not main([*INDEX[name]["arguments"].split(), "--out", folder])
+    now, then = result(folder), result(f"{name}/finished")
+    assert now["compute"]["updates"] == then["compute"]["updates"]
+    assert now["accuracy_matrix"][0] == then["accuracy_matrix"][0]
+    assert len(now["memory_after_task"]) == 3
+    if name not in CORRECTED:
+        assert_predicts_as_released(folder, name, 2e-3)
+        assert now["accuracy_matrix"] == then["accuracy_matrix"]
