@@ -16,7 +16,6 @@ from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
-from avalanche_realistic.plugins.frozen.strata import read_strata, sketch_strata
 from matplotlib.figure import Figure
 from torch.utils.data import TensorDataset
 
@@ -29,6 +28,7 @@ from avalanche_realistic.models.backbone import as_backbone, create_backbone
 from avalanche_realistic.models.preprocess import Preprocessor
 from avalanche_realistic.ops.sketch import sketch
 from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, width_within
+from avalanche_realistic.plugins.frozen.strata import read_strata, sketch_strata
 
 BUDGETS = (1, 4, 16, 64)
 RANPAC_BUDGETS = (4, 16, 64, None)  # it needs over 2 MB
