@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from helpers import result, save_npz
+from helpers import probe_images, result, save_npz
 from PIL import Image
 
 from avalanche_realistic.benchmarks.catalog import CATALOG
-from avalanche_realistic.cli import main
+from avalanche_realistic.cli import COMMANDS, main
+from avalanche_realistic.cli.arguments import parse
 from avalanche_realistic.experiments import assemble, demo, recipes
+from avalanche_realistic.experiments.loading import load_model
 from avalanche_realistic.models.nets import NETS
 from avalanche_realistic.plugins import CodaPromptPlugin
 
@@ -186,3 +188,36 @@ def test_the_last_batch_can_be_dropped(command, capsys):
     assert main([*command, "4", "--out", "a"]) == 0
     assert result("a")["compute"]["updates"] == 4 * (10 // 4)
     assert main([*command, "11"]) == 2 and "nothing to train on" in capsys.readouterr().err
+
+
+def test_addons_are_named_the_same_way_in_flags_and_files():
+    _, flags = parse(
+        COMMANDS, "run --with rehearsal alignment --with.rehearsal.memory_size 9".split()
+    )
+    expected = {"rehearsal": {"memory_size": 9}, "alignment": {}}
+    assert recipes.resolve(method="ncm", data="digits", **flags).addons == expected
+    for written in (
+        "[{rehearsal: {memory-size: 9}}, alignment]",
+        "{rehearsal: {memory_size: 9}, alignment: }",
+    ):
+        Path("r.yaml").write_text(f"method: l2p\ndata: digits\nwith: {written}")
+        assert recipes.resolve("r.yaml").addons == expected
+    assert recipes.resolve("r.yaml").name == "l2p + rehearsal + alignment"
+
+
+def test_addons_share_the_budget_and_come_back_with_the_model(command, capsys):
+    command = [*command, *"--method finetune --online --options.freeze_backbone true".split()]
+    flags = "--with rehearsal alignment --with.alignment.draws 8 --memory-budget 0.04 --out a"
+    assert main([*command, *flags.split()]) == 0
+    found = result("a")
+    assert found["sized"]["alignment.covariance"] in ("full", "diagonal")
+    assert found["memory"]["by_kind"]["image"] >= 768 * found["sized"]["rehearsal.memory_size"] > 0
+    assert 30_000 < found["memory"]["total_bytes"] <= 40_000 and found["train_passes"] == 1
+    assert found["settings"]["addons"]["alignment"]["online"]
+    assert load_model("a")(probe_images()).shape == (16, 8)
+    assert main([*command, *flags.replace("draws 8", "draws 9").split()]) == 2
+    assert "addons.alignment.draws: 8 -> 9" in capsys.readouterr().err
+    assert main([*command, "--with", "rehersal"]) == 2
+    assert "Did you mean 'rehearsal'" in capsys.readouterr().err
+    assert main(["list"]) == main(["list", "rehearsal"]) == 0
+    assert {*assemble.addon_classes(), "memory_size"} <= set(capsys.readouterr().out.split())

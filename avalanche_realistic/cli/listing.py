@@ -15,7 +15,7 @@ _NETS = "mlp alexnet5 cifar_resnet32 cifar_resnet32_signed cifar_resnet18 cifar_
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Declare the method."""
-    parser.add_argument("method", nargs="?", help="A method's name, or package.module:Class.")
+    parser.add_argument("method", nargs="?", help="A method, an add-on, or package.module:Class.")
 
 
 def main(method: str | None = None) -> None:
@@ -23,7 +23,7 @@ def main(method: str | None = None) -> None:
     if method is not None:
         from avalanche_realistic.experiments.assemble import describe_options
 
-        show(("--options.", "Default", ""), describe_options(method))
+        show(("Option", "Default", ""), describe_options(method))
         return
     show(("Method", ""), ((name, method.summary) for name, method in recipes.methods().items()))
     published = {
@@ -32,5 +32,6 @@ def main(method: str | None = None) -> None:
     }
     rows = ((n, recipes.published_score(p), p["source"]) for n, p in published.items())
     show(("Recipe", "Published %", "Source"), rows)
+    print("Add-ons, for --with: rehearsal alignment")
     print(f"Sweeps: {' '.join(recipes.shipped('sweeps'))}")
     print(f"Sources: {_SOURCES}\nBackbones: any timm model, or {_NETS}")

@@ -32,6 +32,8 @@ from avalanche_realistic.experiments.signatures import argument_names, parse_arg
 from avalanche_realistic.messages import require_one_of
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import create_backbone
+from avalanche_realistic.plugins.core.addon import AddonPlugin
+from avalanche_realistic.plugins.core.component import Component
 from avalanche_realistic.state.cache import FeatureCache
 
 _PYTHON_ONLY = ("preprocess", "tokenizer", "selector_features")
@@ -48,15 +50,30 @@ class Method:
 
     :param companions: A user's plain Avalanche plugin, which runs beside plain fine-tuning.
     :param options: All arguments, as plain values.
-    :param sized: The option that the memory budget has set, with its value.
+    :param sized: The options that the memory budget has set, with their values. An add-on's
+        are named as in ``rehearsal.memory_size``.
     :param baseline: A strategy, or one of Avalanche's plugins, that runs in place of ``plugin``.
+    :param addons: The add-ons, by their names in the settings.
+    :param addon_options: All arguments of each of them.
     """
 
     plugin: plugins.MethodPlugin
     companions: list[BasePlugin]
     options: Plain
-    sized: dict[str, float] = field(default_factory=dict)
+    sized: Plain = field(default_factory=dict)
     baseline: type | None = None
+    addons: dict[str, AddonPlugin] = field(default_factory=dict)
+    addon_options: Plain = field(default_factory=dict)
+
+    @property
+    def parts(self) -> dict[str, Component]:
+        """The method and its add-ons, each under the name of the option that sizes it."""
+        addons = {f"{name}.{addon.size_option}": addon for name, addon in self.addons.items()}
+        return {str(self.plugin.size_option): self.plugin, **addons}
+
+    def complete(self, settings: Settings) -> Settings:
+        """Return the settings with every option of the method and its add-ons, defaults included."""
+        return replace(settings, options=self.options, addons=self.addon_options)
 
     @property
     def leaks(self) -> list[str]:
@@ -65,7 +82,7 @@ class Method:
 
     def identity(self, settings: Settings, data: str, weights: str | None) -> Plain:
         """Return the identity of a run of this method, given the hashes of its data and weights."""
-        whole = replace(settings, options=self.options)
+        whole = self.complete(settings)
         return identity.of_run(whole, leaks=bool(self.leaks), data=data, weights=weights)
 
 
@@ -99,12 +116,31 @@ def plugin_class(method: str) -> Any:
     return kind
 
 
+def addon_classes() -> dict[str, type[AddonPlugin]]:
+    """Return the built-in add-ons, by the names that ``--with`` takes."""
+    public = (getattr(plugins, name) for name in plugins.__all__)
+    kinds = (k for k in public if isinstance(k, type) and AddonPlugin in k.__mro__[1:])
+    return {kind.__name__.removesuffix("Plugin").lower(): kind for kind in kinds}
+
+
 def make_method(settings: Settings) -> Method:
     """Build the run's plugins, which checks their options."""
+    method = _make_plugin(settings)
+    for name, given in settings.addons.items():
+        if ":" not in name:
+            require_one_of("add-on", name, addon_classes())
+        kind = user_code.import_class(name) if ":" in name else addon_classes()[name]
+        if not issubclass(kind, AddonPlugin):
+            raise ValueError(f"{name} is not an AddonPlugin, so it cannot go beside a method.")
+        online = {"online": True} if settings.online and "online" in argument_names(kind) else {}
+        arguments = parse_arguments(kind, online | given, f"option of {name}")
+        method.addons[name], method.addon_options[name] = kind(**arguments), arguments
+    return method
+
+
+def _make_plugin(settings: Settings) -> Method:
     kind, values = plugin_class(settings.method), dict(settings.options)
     what = f"option of {settings.method}"
-    for name in settings.addons:
-        require_one_of("add-on", name, ())
     execution = plugins.Execution(
         settings.precision, settings.compile, settings.gradient_checkpointing
     )
@@ -135,15 +171,16 @@ def make_method(settings: Settings) -> Method:
 
 
 def describe_options(method: str) -> Iterator[tuple[str, str, str]]:
-    """The name, default and meaning of each of a method's options, from its plugin's signature."""
-    kind = plugin_class(method)
+    """Give the name, default and meaning of each option of a method or an add-on."""
+    kind = addon_classes().get(method) or plugin_class(method)
+    given = {} if method in addon_classes() else method_named(method).defaults.get("options", {})
     docs = [doc for cls in reversed(kind.__mro__) for doc in (cls.__doc__, cls.__init__.__doc__)]
     documented = (parse_docstring(doc or "").params for doc in docs)
     meanings = {p.arg_name: p.description or "" for params in documented for p in params}
     if baselines.is_baseline(kind):
         defaults = baselines.defaults(kind, Settings())
     else:
-        defaults = parse_arguments(kind, method_named(method).defaults.get("options", {}), "option")
+        defaults = parse_arguments(kind, given, "option")
     if "transforms" in defaults and issubclass(kind, plugins.MethodPlugin):
         defaults["transforms"] = asdict(defaults["transforms"] or kind.paper_transforms)
     for name in (*_SET_BY_RUN, *_PYTHON_ONLY[1:]):
@@ -294,21 +331,23 @@ def make_strategy(
         if settings.memory_budget is not None:
             method.sized = _size_baseline(settings, method, backbone)
         return _make_baseline(settings, method, backbone, benchmark, observers, evaluator)
-    plugin = method.plugin
+    parts = method.parts
     if benchmark and settings.memory_budget is not None:
         try:
-            size = plugins.fit_to_budget(plugin, backbone, benchmark, settings.memory_budget)
+            sizes = plugins.fit_to_budget(
+                [*parts.values()], backbone, benchmark, settings.memory_budget
+            )
         except ValueError as error:
             raise OverBudget(error) from error
-        method.sized = {} if size is None else {str(plugin.size_option): size}
+        method.sized = {k: size for k, size in zip(parts, sizes, strict=True) if size is not None}
     strategy = Naive(
         model=backbone,
         optimizer=_optimizer(settings, backbone),
         **_loop(settings),
-        plugins=[plugin, *method.companions, _schedule(settings), *observers],
+        plugins=[*parts.values(), *method.companions, _schedule(settings), *observers],
         evaluator=evaluator,
     )
-    plugin.attach(strategy)
+    method.plugin.attach(strategy)
     return strategy
 
 

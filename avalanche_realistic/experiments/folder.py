@@ -15,7 +15,6 @@ import avalanche_realistic
 from avalanche_realistic.experiments import identity, recipes, released
 from avalanche_realistic.experiments.settings import Plain, Settings
 from avalanche_realistic.experiments.signatures import parse_arguments
-from avalanche_realistic.experiments.user_code import code_digest
 from avalanche_realistic.files import replacing
 
 FORMAT_VERSION = 1
@@ -40,7 +39,7 @@ def folder_name(settings: Settings, parent: Path, stem: str) -> Path:
     if settings.backbone.startswith(identity.LOCAL_WEIGHTS):
         paths.append(settings.backbone.removeprefix(identity.LOCAL_WEIGHTS))
     places = [_place(path, parent) for path in paths if isinstance(path, str)]
-    return parent / f"{stem}-{identity.short_hash([chosen, places, code_digest(settings.method)])}"
+    return parent / f"{stem}-{identity.short_hash([chosen, places, identity.users_code(settings)])}"
 
 
 def _place(name: str, parent: Path) -> str:

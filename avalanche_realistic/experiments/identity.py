@@ -54,6 +54,11 @@ def weights_digest(settings: Settings, backbone: "nn.Module") -> str | None:
     return checksum(tensors, json.dumps([config.get("mean"), config.get("std")]))
 
 
+def users_code(settings: Settings) -> str | None:
+    """Hash the code of the method and of the add-ons, where those are a user's own."""
+    return " ".join(filter(None, map(code_digest, (settings.method, *settings.addons)))) or None
+
+
 def of_run(settings: Settings, *, leaks: bool, data: str, weights: str | None) -> Plain:
     """Return the identity of a run that begins now.
 
@@ -63,7 +68,7 @@ def of_run(settings: Settings, *, leaks: bool, data: str, weights: str | None) -
         "settings": deciding(settings, leaks),
         "data": data,
         "weights": weights,
-        "code": code_digest(settings.method),
+        "code": users_code(settings),
         "version": avalanche_realistic.__version__,
     }
 
@@ -109,7 +114,9 @@ def changed_settings(before: Plain, now: Plain, ignore_new: bool = False) -> lis
     :param ignore_new: Pass over options that did not exist before.
     """
     old, new = flatten(before), flatten(now)
-    added = [key for key in new if not (ignore_new and key.startswith("options."))]
+    of_addons = (f"addons.{name}." for name in before.get("addons", ()))
+    options = ("options.", *of_addons) if ignore_new else ()
+    added = [key for key in new if not key.startswith(options)]
     keys = (key for key in dict.fromkeys([*old, *added]) if old.get(key) != new.get(key))
     return [f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in keys]
 

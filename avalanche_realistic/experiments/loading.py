@@ -19,16 +19,16 @@ def load_model(folder: str | PathLike[str], device: str = "cpu") -> nn.Module:
     """
     result = read_json(Path(folder, "result.json"))
     settings = Settings(**result["settings"] | {"device": device, "compile": False})
-    if ":" in settings.method:
+    if code := [name for name in (settings.method, *settings.addons) if ":" in name]:
         raise ValueError(
-            f"{folder} names the code {settings.method}, which a result file may not make us "
+            f"{folder} names the code {code[0]}, which a result file may not make us "
             "import. Build that strategy yourself, and call load_state on it."
         )
     if "identity" not in result:
         settings = released.with_options(settings)
     method = assemble.make_method(settings)
-    for size in result["sized"].values():
-        method.plugin.resize(size)
+    for option, size in result["sized"].items():
+        method.parts[option].resize(size)
     strategy = assemble.make_strategy(settings, method)
     load_state(strategy, Path(folder, STATE))
     strategy.model.class_names = result["class_names"]

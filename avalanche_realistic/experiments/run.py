@@ -4,7 +4,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -207,7 +206,7 @@ class _Run:
             "train_passes": benchmark.train_passes,
             "seconds": seconds,
             "leaks": self.method.leaks,
-            "settings": replace(settings, options=self.method.options).as_plain(),
+            "settings": self.method.complete(settings).as_plain(),
             "sized": self.method.sized,
             **results.of_benchmark(benchmark),
             "weights": self.weights,
