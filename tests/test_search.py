@@ -66,6 +66,10 @@ def test_trials_see_no_test_image_and_the_winner_trains_on_everything(monkeypatc
     tested = [sum(int(task.reads.sum()) for task in b.task_images["test"]) for b in built]
     assert tested[:2] == [0, 0] and min(tested[2:]) > 0
     assert [sum(map(len, b.task_images["train"])) for b in built] == [64, 64, 80, 80]
+    assert [result(j.folder)["compute"]["training_flops"] is None for j in jobs[1:3]] == [
+        True,
+        False,
+    ]
     found = collect(Path("o"))
     ((group,),) = (study.groups for study in found.studies)
     assert group.chosen == {"options.rate": 0.05} and set(group.by_seed("last_accuracy")) == {3, 4}

@@ -72,7 +72,7 @@ class Method:
         return {str(self.plugin.size_option): self.plugin, **addons}
 
     def complete(self, settings: Settings) -> Settings:
-        """Return the settings with every option of the method and its add-ons, defaults included."""
+        """Return the settings with all options of the method and its add-ons filled in."""
         return replace(settings, options=self.options, addons=self.addon_options)
 
     @property

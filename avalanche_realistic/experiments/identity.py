@@ -22,7 +22,7 @@ LOCAL_WEIGHTS = "local-dir:"
 INCIDENTAL = (
     *("reference", "published", "as_published", "eval_batch_size", "device", "workers", "threads"),
     *("compile", "gradient_checkpointing", "root", "download", "cache", "checkpoint_every"),
-    *("wandb", "wandb_group", "out"),
+    *("wandb", "wandb_group", "out", "count_flops"),
 )
 _CONTENTS = {"data": "data content", "weights": "pretrained weights", "code": "the method's code"}
 

@@ -125,7 +125,9 @@ class _Run:
         self.checkpoints = Checkpoints(
             Path(str(settings.out)), benchmark, settings.checkpoint_every
         )
-        observers = [self.memory, self.compute, *[ReadWatcher(benchmark, True)] * settings.online]
+        counts = settings.count_flops or settings.compute_budget is not None
+        observers = [self.memory, *[self.compute] * counts]
+        observers += [ReadWatcher(benchmark, True)] if settings.online else []
         self.strategy = assemble.make_strategy(
             settings, method, benchmark, observers, metrics, loggers, backbone
         )
@@ -180,11 +182,12 @@ class _Run:
     def _record(self, seconds: float) -> None:
         old, report = self.record, self.memory.history[-1]
         spent, self.compute.training_flops = processes.total(self.compute.training_flops), 0
+        is_counted = self.compute in self.strategy.plugins and old["training_flops"] is not None
         self.record = {
             "memory": [*old["memory"], report.as_dict()],
             "seconds": seconds,
-            "training_flops": old["training_flops"] + spent,
-            "inference_flops": self.compute.inference_flops,
+            "training_flops": old["training_flops"] + spent if is_counted else None,
+            "inference_flops": self.compute.inference_flops if is_counted else None,
             "peak": max(old["peak"], peak_memory_bytes(self.strategy.device) or 0),
             "metrics": self.metrics.state_dict(),
         }

@@ -46,6 +46,7 @@ class Settings:
     :param device: By default CUDA, else MPS, else the CPU.
     :param compile: Use torch.compile on the backbone.
     :param gradient_checkpointing: Save memory by computing each transformer block twice.
+    :param count_flops: Count the FLOPs, which takes a few passes. A search's trials do not.
     :param workers: Processes that load images. By default, enough to keep a GPU busy.
     :param threads: The CPU threads of one run. By default all, divided among a sweep's jobs.
     :param root: Where named sources are kept.
@@ -92,6 +93,7 @@ class Settings:
     device: str | None = None
     compile: bool = False
     gradient_checkpointing: bool = False
+    count_flops: bool = True
     workers: int | None = None
     threads: int | None = None
     root: str | None = None

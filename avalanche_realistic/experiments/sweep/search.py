@@ -105,6 +105,7 @@ class Search:
                 evaluate="final" if self.tuning.goal == "last_accuracy" else "each",
                 stop_after=tasks,
                 reference=None,
+                count_flops=False,
             )
             self._jobs[key] = Job(placed(settings, self.out / TRIALS), is_trial=True)
         return self._jobs[key]
