@@ -34,6 +34,7 @@ from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import create_backbone
 from avalanche_realistic.plugins.core.addon import AddonPlugin
 from avalanche_realistic.plugins.core.component import Component
+from avalanche_realistic.plugins.core.stream import UnsupportedStream
 from avalanche_realistic.state.cache import FeatureCache
 
 _PYTHON_ONLY = ("preprocess", "tokenizer", "selector_features")
@@ -337,6 +338,8 @@ def make_strategy(
             sizes = plugins.fit_to_budget(
                 [*parts.values()], backbone, benchmark, settings.memory_budget
             )
+        except UnsupportedStream:
+            raise
         except ValueError as error:
             raise OverBudget(error) from error
         method.sized = {k: size for k, size in zip(parts, sizes, strict=True) if size is not None}

@@ -16,6 +16,7 @@ from avalanche_realistic.experiments.run import run
 from avalanche_realistic.experiments.settings import Settings
 from avalanche_realistic.messages import Diverged
 from avalanche_realistic.models.nets import NETS
+from avalanche_realistic.plugins.core.stream import UnsupportedStream
 
 
 def placed(settings: Settings, parent: Path) -> Settings:
@@ -79,10 +80,13 @@ class Job:
             result = run(self.settings, on_progress=on_progress, continues=self.continues)
         except Exception as error:
             reason = " ".join(str(error).split()) or repr(error)
-            loses = Diverged | MemoryBudgetExceeded | assemble.OverBudget
+            loses = Diverged | MemoryBudgetExceeded | assemble.OverBudget | UnsupportedStream
             if self.is_trial and isinstance(error, loses):
                 folder.write_json(self.folder / folder.LOST, {"reason": reason})
                 return Outcome(f"lost: {reason}")
+            if isinstance(error, UnsupportedStream):  # the report lists it, but nothing went wrong
+                self.fail(reason)
+                return Outcome(f"refused: {reason}")
             failure = self.fail(reason, traceback.format_exc())
             lacked_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
             return failure._replace(lacked_memory=lacked_memory)
