@@ -18,7 +18,7 @@ from avalanche_realistic.benchmarks import Benchmark
 from avalanche_realistic.benchmarks.experiences import classes_of
 from avalanche_realistic.experiments.settings import Plain, Settings
 from avalanche_realistic.messages import Diverged, require_one_of
-from avalanche_realistic.models.backbone import extract, feature_width, freeze_own_head, input_spec
+from avalanche_realistic.models.backbone import as_backbone
 from avalanche_realistic.models.heads import only_classes
 from avalanche_realistic.models.preprocess import Preprocessor, Transforms
 from avalanche_realistic.plugins import MethodPlugin, SchedulePlugin
@@ -102,12 +102,14 @@ class Features(nn.Module):
 
     def __init__(self, backbone: nn.Module) -> None:
         super().__init__()
-        freeze_own_head(backbone)
-        self.backbone, self.width = backbone, feature_width(backbone)
-        self.prepare = Preprocessor(input_spec(backbone), Transforms(), "raw")
+        self.backbone, self.encoder = backbone, as_backbone(backbone)
+        self.width = self.encoder.width
+        for head in self.encoder.own_heads:
+            head.requires_grad_(False)
+        self.prepare = Preprocessor(self.encoder.input_spec, Transforms(), "raw")
 
     def forward(self, images: Tensor) -> Tensor:
-        return extract(self.backbone, self.prepare(images))
+        return self.encoder.features(self.prepare(images))
 
 
 class PlainClassifier(nn.Module, BaseModel):
