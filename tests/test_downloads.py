@@ -235,6 +235,9 @@ def test_imagenet_r_follows_the_public_lists_and_checks_them(mirror, tmp_path):
     with pytest.raises(OSError, match="imagenet-r_test.yaml has the SHA256"):
         load_source("imagenet_r", tmp_path)
     (tmp_path / "imagenet-r_test.yaml").unlink()
+    mirror.add("imagenet-r_test.yaml", b"data: []")
+    with pytest.raises(OSError, match="nothing was kept"):
+        load_source("imagenet_r", tmp_path, download=True)
     with pytest.raises(FileNotFoundError, match="download=True.*imagenet-r_test.yaml"):
         load_source("imagenet_r", tmp_path)
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import load_digits
+from torch.hub import download_url_to_file
 from torchvision import datasets
 
 from avalanche_realistic.benchmarks import layouts
-from avalanche_realistic.benchmarks.download import Archive, fetch_file, staging, verify
+from avalanche_realistic.benchmarks.download import Archive, require_sha256, staging
 from avalanche_realistic.benchmarks.folders import split_folders
 from avalanche_realistic.benchmarks.images import ArrayImages
 from avalanche_realistic.benchmarks.names import readable_names
@@ -144,8 +145,8 @@ def _imagenet_r(request: Request) -> Source:
         if not file.exists():
             remedy = f"Pass download=True (--download on the command line), or save {url} there"
             with request.downloading(remedy), staging(request.root) as scratch:
-                fetch_file(url, scratch / file.name, "sha256", IMAGENET_R_LISTS[split])
-        verify(file, "sha256", IMAGENET_R_LISTS[split], file)
+                download_url_to_file(url, str(scratch / file.name), IMAGENET_R_LISTS[split])
+        require_sha256(file, IMAGENET_R_LISTS[split])
     return layouts.imagenet_r(request.name, folder, lists, request.published)
 
 

@@ -1,15 +1,13 @@
 """Downloads that leave either whole, verified data or nothing."""
 
 import hashlib
-import tarfile
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from torch.hub import download_url_to_file
+from torchvision.datasets.utils import download_and_extract_archive
 
 
 @contextmanager
@@ -29,18 +27,10 @@ def _publish(staged: Path, target: Path) -> None:
             entry.replace(target / entry.name)
 
 
-def fetch_file(url: str, file: Path, algorithm: str, checksum: str) -> None:
-    """Download a file, and check it as :func:`verify` does."""
-    download_url_to_file(url, str(file))
-    verify(file, algorithm, checksum, url)
-
-
-def verify(file: Path, algorithm: str, checksum: str, origin: object) -> None:
-    """Raise an ``OSError`` that names ``origin`` unless the file has the published checksum."""
-    with file.open("rb") as stream:
-        found = hashlib.file_digest(stream, algorithm).hexdigest()
-    if found != checksum:
-        raise OSError(f"{origin} has the {algorithm.upper()} {found}, not the published {checksum}")
+def require_sha256(file: Path, checksum: str) -> None:
+    """Refuse a file that is not the published one."""
+    if (found := hashlib.sha256(file.read_bytes()).hexdigest()) != checksum:
+        raise OSError(f"{file} has the SHA256 {found}, not the published {checksum}. Remove it.")
 
 
 @dataclass(frozen=True)
@@ -54,12 +44,4 @@ class Archive:
     def fetch(self, root: Path) -> None:
         """Download, check and unpack the archive under ``root``."""
         with staging(root) as scratch:
-            file = scratch / "archive"
-            fetch_file(self.url, file, "md5", self.md5)
-            if self.url.endswith(".zip"):
-                with zipfile.ZipFile(file) as zipped:
-                    zipped.extractall(scratch)
-            else:
-                with tarfile.open(file) as tarred:
-                    tarred.extractall(scratch, filter="data")
-            file.unlink()
+            download_and_extract_archive(self.url, scratch, md5=self.md5, remove_finished=True)

@@ -9,6 +9,7 @@ from avalanche.benchmarks.scenarios.deprecated.classification_scenario import (
     ClassificationScenario,
 )
 from avalanche.benchmarks.utils import DataAttribute, TaskAwareSupervisedClassificationDataset
+from avalanche.benchmarks.utils.flat_data import ConstantSequence
 from xxhash import xxh3_128
 
 from avalanche_realistic.benchmarks.selection import Sample, Selection, samples_of
@@ -135,7 +136,9 @@ def _with_attributes(images: TaskImages, task: int) -> TaskDataset:
         [images],
         data_attributes=[
             DataAttribute(images.targets, "targets"),
-            DataAttribute([task] * len(images), "targets_task_labels", use_in_getitem=True),
+            DataAttribute(
+                ConstantSequence(task, len(images)), "targets_task_labels", use_in_getitem=True
+            ),
         ],
     )
     dataset.images = images
