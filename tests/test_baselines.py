@@ -4,14 +4,26 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import naive, result, save_npz, tiny_cnn, train_and_test, upstream_benchmark
+import torch
+from avalanche.training import plugins as upstream
+from helpers import (
+    colour_benchmark,
+    naive,
+    result,
+    save_npz,
+    steady_cnn,
+    tiny_cnn,
+    train_and_test,
+    upstream_benchmark,
+)
 
 from avalanche_realistic.cli import main
 from avalanche_realistic.experiments import run as running
 from avalanche_realistic.experiments.report.groups import collect
 from avalanche_realistic.experiments.results import write_run
 from avalanche_realistic.experiments.sweep import read_sweep
-from avalanche_realistic.plugins import NCMPlugin
+from avalanche_realistic.plugins import FinetunePlugin, NCMPlugin
+from avalanche_realistic.plugins.core import compatibility
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 MANUAL = (Path(__file__).parents[1] / "docs" / "sweeps.md").read_text()
@@ -103,3 +115,32 @@ def test_a_run_on_avalanches_own_benchmark_is_known_by_its_data_and_arguments():
     write(3, tasks, prepare=lambda x: 1 - x)
     studies = collect(Path("runs")).studies
     assert [sorted(len(group.results) for group in s.groups) for s in studies] == [[1, 2], [1]]
+
+
+ARGUMENTS = {
+    "AGEMPlugin": (20, 10),
+    "EWCPlugin": (1e3,),
+    "GEMPlugin": (20, 0.5),
+    "LwFPlugin": (2, 2),
+    "MASPlugin": (10,),
+    "MIRPlugin": (10, 40, 20),
+    "RWalkPlugin": (1, 0.9, 2),
+}
+
+
+def weights_after_two_tasks(*plugins):
+    backbone = steady_cnn()
+    strategy = naive(backbone, FinetunePlugin(), *plugins, train_epochs=3)
+    strategy.train(colour_benchmark(train=10).train_stream[:2])
+    return torch.nn.utils.parameters_to_vector(backbone.parameters())
+
+
+@pytest.mark.parametrize("name", compatibility._BESIDE_FINETUNING)
+def test_each_plugin_that_may_go_beside_fine_tuning_has_an_effect(name):
+    weights = weights_after_two_tasks(getattr(upstream, name)(*ARGUMENTS[name]))
+    assert weights.isfinite().all() and (weights - weights_after_two_tasks()).norm() > 0.1
+
+
+def test_a_plugin_that_would_do_nothing_beside_fine_tuning_is_refused():
+    with pytest.raises(ValueError, match="SynapticIntelligencePlugin does not work"):
+        weights_after_two_tasks(upstream.SynapticIntelligencePlugin(100))

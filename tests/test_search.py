@@ -16,10 +16,11 @@ from avalanche_realistic.experiments.sweep import read_sweep
 from avalanche_realistic.experiments.sweep.space import Space
 from avalanche_realistic.messages import Diverged
 from avalanche_realistic.plugins import NCMPlugin
+from avalanche_realistic.plugins.core.stream import UnsupportedStream
 
 
 class Fragile(NCMPlugin):
-    """Learns nothing at a rate below 0.05, and diverges above 1."""
+    """Guesses at a rate below 0.05, diverges above 1, and refuses the stream below 0."""
 
     def __init__(self, *, rate: float = 0.0, **shared):
         super().__init__(**shared)
@@ -28,11 +29,13 @@ class Fragile(NCMPlugin):
     def before_training(self, strategy, **kwargs):
         if self.rate > 1:
             raise Diverged("The weights are not finite in task 1.")
+        if self.rate < 0:
+            raise UnsupportedStream("It needs task boundaries.")
         super().before_training(strategy, **kwargs)
 
-    def finish(self, strategy):
-        if self.rate >= 0.05:
-            super().finish(strategy)
+    def after_eval_forward(self, strategy, **kwargs):
+        super().after_eval_forward(strategy, **kwargs)
+        strategy.mb_output = strategy.mb_output * (self.rate >= 0.05)
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +98,13 @@ def test_a_diverged_trial_loses_but_a_diverged_run_fails(capsys):
     flags = "--method test_search:Fragile --options.rate 9 --data a.npz --backbone mlp --out r"
     assert main(["run", *flags.split()]) == 2 and not Path("r/result.json").exists()
     assert "not finite in task 1" in capsys.readouterr().err
+
+
+def test_a_refused_stream_is_listed_but_is_no_failure():
+    write("", "ncm, {method: 'test_search:Fragile', options: {rate: -1}}")
+    outcomes = [job.execute() for job in read_sweep("s.yaml", Path("o")).stages()[0].waiting]
+    assert outcomes[1].text == "refused: It needs task boundaries." and not outcomes[1].failed
+    assert "needs task boundaries" in collect(Path("o")).problems[0]
 
 
 def test_a_search_that_is_stopped_and_repeated_ends_the_same():

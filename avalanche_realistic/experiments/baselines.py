@@ -32,7 +32,9 @@ _SUPPLIED = (
 ).split()
 _UNSUPPORTED = (
     "AETraining AR1 CoPE CoPEPlugin ExpertGateStrategy GenerativeReplay GenerativeReplayPlugin "
-    "JointTraining LaMAML LearningToPrompt ObjectDetectionTemplate PNNStrategy PackNet VAETraining"
+    "JointTraining LaMAML LearningToPrompt ObjectDetectionTemplate PNNStrategy PackNet VAETraining "
+    "CurrentDataFeCAMUpdate CurrentDataNCMUpdate FeCAMOracle FeatureDistillationPlugin "
+    "MemoryFeCAMUpdate MemoryNCMUpdate NCMOracle RARPlugin TrainGeneratorAfterExpPlugin"
 ).split()
 _PROJECTION = 128  # the width of SCR's projection head (Mai et al., 2021, arXiv:2103.13885)
 

@@ -122,6 +122,8 @@ def _title_parts(result: Plain) -> list[str]:
         f"{tasks} tasks" if learned >= tasks else f"{learned} of {tasks} tasks",
         "online" if settings["online"] else "offline",
     ]
+    if domains := result.get("task_domains"):
+        parts.append(f"domains {', '.join(sorted(set(domains)))}")
     if settings["per_class"]:
         parts.append("{} + {} images of each class".format(*settings["per_class"]))
     parts += [f"{key} {as_text(value)[:30]}" for key, value in settings["benchmark"].items()]

@@ -85,7 +85,7 @@ class Job:
                 folder.write_json(self.folder / folder.LOST, {"reason": reason})
                 return Outcome(f"lost: {reason}")
             if isinstance(error, UnsupportedStream):  # the report lists it, but nothing went wrong
-                self.fail(reason)
+                self.fail(f"The method refuses this stream. {reason}")
                 return Outcome(f"refused: {reason}")
             failure = self.fail(reason, traceback.format_exc())
             lacked_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _BESIDE_ALL = ("Clock", "EvaluationPlugin", "EarlyStoppingPlugin", "LRSchedulerPlugin")
 _REPLAY = "ReplayPlugin"
 # These take the model for an ordinary network, all of whose weights and classes learn.
-_BESIDE_FINETUNING = ("AGEMPlugin", "EWCPlugin", "LwFPlugin", "MASPlugin", "MIRPlugin")
+_BESIDE_FINETUNING = tuple(f"{name}Plugin" for name in "AGEM EWC GEM LwF MAS MIR RWalk".split())
 
 
 def upstream_name(plugin: object) -> str | None:
