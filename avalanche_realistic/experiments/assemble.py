@@ -175,7 +175,8 @@ def describe_options(method: str) -> Iterator[tuple[str, str, str]]:
     """Give the name, default and meaning of each option of a method or an add-on."""
     kind = addon_classes().get(method) or plugin_class(method)
     given = {} if method in addon_classes() else method_named(method).defaults.get("options", {})
-    docs = [doc for cls in reversed(kind.__mro__) for doc in (cls.__doc__, cls.__init__.__doc__)]
+    owners = (owner for cls in reversed(kind.__mro__) for owner in (cls, vars(cls).get("__init__")))
+    docs = [owner.__doc__ for owner in owners if owner is not None]
     documented = (parse_docstring(doc or "").params for doc in docs)
     meanings = {p.arg_name: p.description or "" for params in documented for p in params}
     if baselines.is_baseline(kind):
