@@ -35,7 +35,7 @@ def folder_name(settings: Settings, parent: Path, stem: str) -> Path:
     # Only what differs from the blank settings counts, so that a new setting renames no folder.
     blank, values = identity.deciding(Settings()), identity.deciding(settings, leaks)
     chosen = {key: value for key, value in values.items() if value != blank.get(key)}
-    paths = [*settings.data, settings.benchmark.get("class_names")]
+    paths = [*settings.data, settings.benchmark.get("class_names"), settings.weights]
     if settings.backbone.startswith(identity.LOCAL_WEIGHTS):
         paths.append(settings.backbone.removeprefix(identity.LOCAL_WEIGHTS))
     places = [_place(path, parent) for path in paths if isinstance(path, str)]
@@ -112,7 +112,8 @@ def as_begun(settings: Settings) -> Settings:
         and request == _request_hash(settings)
     ):
         begun = record["identity"]["settings"] | {"benchmark": record["benchmark"]}
-        begun.pop("eval_batch_size", None)
+        for name in ("eval_batch_size", "weights"):
+            begun.pop(name, None)
         if begun["backbone"] == identity.LOCAL_WEIGHTS:
             del begun["backbone"]
         settings = Settings(**parse_arguments(Settings, vars(settings) | begun, "setting"))

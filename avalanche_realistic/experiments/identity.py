@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 LOCAL_WEIGHTS = "local-dir:"
+OWN_FILE = "a file"
 # Where and how a run executes, or is reported. A change in these leaves it the same run.
 INCIDENTAL = (
     *("reference", "published", "as_published", "eval_batch_size", "device", "workers", "threads"),
@@ -33,6 +34,8 @@ def deciding(settings: Settings, leaks: bool = False) -> Plain:
     :param leaks: Whether a prediction depends on its batch mates, and so on their number.
     """
     values = {k: v for k, v in settings.as_plain().items() if k not in ("data", *INCIDENTAL)}
+    if settings.weights:  # which file it is shows in the hash of the weights
+        values["weights"] = OWN_FILE
     if settings.backbone.startswith(LOCAL_WEIGHTS):
         values["backbone"] = LOCAL_WEIGHTS
     if isinstance(values["benchmark"].get("class_names"), str):

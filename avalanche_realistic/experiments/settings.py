@@ -23,6 +23,7 @@ class Settings:
     :param stop_after: Learn only the first so many tasks.
     :param backbone: A timm model with its weights' tag, or a small network from `list`.
     :param pretrained: Whether to load the backbone's weights.
+    :param weights: A file of weights for the backbone, in place of its own.
     :param image_size: The side of the backbone's input, in pixels.
     :param epochs: Passes over each task.
     :param batch_size: Images in a training step.
@@ -70,6 +71,7 @@ class Settings:
     stop_after: int | None = None
     backbone: str = "vit_base_patch16_224.augreg_in21k"
     pretrained: bool = True
+    weights: str | None = None
     image_size: int | None = None
     epochs: int = 1
     batch_size: int = 32

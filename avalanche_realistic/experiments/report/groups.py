@@ -134,7 +134,7 @@ def _traits(result: Plain) -> Plain:
     """What tells a run from others of its study, apart from the seed, as dotted keys."""
     run = identity.of_result(result)
     finisher = result["versions"].get("finished by")
-    shared = "seed", "experiences", "stop_after", "per_class"  # which the study's data settles
+    shared = "weights", "seed", "experiences", "stop_after", "per_class"  # hashes tell the rest
     return {k: v for k, v in identity.flatten(run["settings"]).items() if k not in shared} | {
         "version": f"{run['version']} to {finisher}" if finisher else run["version"],
         "weights": run["weights"],

@@ -113,7 +113,9 @@ class Verifier:
         data = json.dumps([settings.data, settings.per_class, settings.benchmark, settings.root])
         if data not in self._data:
             self._data[data] = assemble.make_tasks(settings).content_digest
-        weights = json.dumps([settings.backbone, settings.image_size, settings.pretrained])
+        weights = json.dumps(
+            [settings.backbone, settings.weights, settings.image_size, settings.pretrained]
+        )
         if weights not in self._weights:
             backbone = assemble.make_backbone(settings)
             self._weights[weights] = identity.weights_digest(settings, backbone)
