@@ -81,7 +81,7 @@ def test_a_cnn_works_without_tuning_and_is_refused_with_it():
     backbone, benchmark = timm.create_model("test_resnet"), colour_benchmark()
     backbone.pretrained_cfg["input_size"] = (3, 32, 32)
     with pytest.raises(ValueError, match="tuning='none'.*found ResNet"):
-        naive(backbone, RanPACPlugin()).train(benchmark.train_stream[0])
+        naive(backbone, RanPACPlugin(tuning="adapter")).train(benchmark.train_stream[0])
     before = deepcopy(backbone.state_dict())
     strategy = naive(backbone, RanPACPlugin(tuning="none", projection_size=200))
     assert train_and_test(strategy, benchmark).mean_accuracy(3) > 0.9

@@ -5,24 +5,30 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from avalanche_realistic.models.execution import Execution
 
 _MOST_CONVOLUTIONS = 12
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What a backbone expects. ``None`` stands for "anything", or for "no normalisation"."""
+    """What a backbone expects. ``None`` stands for "anything", or for "no normalisation".
+
+    :param interpolation: How test images are resized, unless a method's transforms say otherwise.
+    :param crop: Test images are resized to ``size / crop`` and then cropped, on the same terms.
+    """
 
     size: tuple[int, int] | None = None
     channels: int | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    interpolation: Literal["bilinear", "bicubic"] = "bicubic"
+    crop: float = 1.0
 
 
 @dataclass
@@ -95,7 +101,7 @@ class Backbone:
         if isinstance(stated := getattr(self.module, "input_spec", None), InputSpec):
             return stated
         if type(self.module).__module__.startswith("torchvision.") and self.channels == 3:
-            return InputSpec(None, 3, *_IMAGENET)
+            return InputSpec(None, 3, IMAGENET_MEAN, IMAGENET_STD)
         return InputSpec(channels=self.channels)
 
     @cached_property
@@ -158,10 +164,7 @@ class Backbone:
     def _whole(self, images: Tensor) -> Tensor:
         if not self.own_heads:
             return self.execution.compiled(_outputs)(self.module, images)
-        inputs: list[Tensor] = []
-        with self.own_heads[0].register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
-            self.module(images)
-        return inputs[-1]
+        return input_of(self.own_heads[0], partial(self.module, images))
 
     def _tap(self, tap: Tap, aspect: float, index: int, output: Tensor) -> None:
         if index >= self.depth - 1:
@@ -176,6 +179,14 @@ class Backbone:
         heights = (height for height in range(1, count + 1) if count % height == 0)
         height = min(heights, key=lambda height: abs(math.log(height**2 / count / aspect)))
         tap(index, output[:, 0] if first else None, output[:, first:].unflatten(1, (height, -1)))
+
+
+def input_of(layer: nn.Module, run: Callable[[], object]) -> Tensor:
+    """What the layer reads when ``run`` last calls it."""
+    inputs: list[Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+        run()
+    return inputs[-1]
 
 
 def _outputs(module: nn.Module, images: Tensor) -> Tensor:

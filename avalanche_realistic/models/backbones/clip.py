@@ -3,7 +3,6 @@
 open_clip takes seconds to import, so it is loaded only once one of its models is in use.
 """
 
-import re
 from functools import cached_property
 from typing import Any
 
@@ -11,32 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_realistic.models.backbones.base import Backbone, Edits, InputSpec, Stage, Watcher
+from avalanche_realistic.models.backbones.clip_names import tokenizer_of
+from avalanche_realistic.models.backbones.eva import TimmEva
 from avalanche_realistic.models.backbones.timm_models import TimmModel
+from avalanche_realistic.models.backbones.vit import TimmViT, is_stock
 from avalanche_realistic.models.patching import call_as, has_users_hooks
 from avalanche_realistic.ops.devices import indices
-
-_VOCABULARY = 49408
-
-
-def create(name: str, image_size: int | None, pretrained: bool) -> nn.Module | None:
-    """The open_clip model ``ARCHITECTURE.TAG``, or ``None`` if it has no such architecture."""
-    import open_clip
-
-    architecture, tag = (*re.split("[./:]", name, maxsplit=1), "openai")[:2]
-    if architecture not in open_clip.list_models():
-        return None
-    if pretrained and tag not in (tags := open_clip.list_pretrained_tags_by_model(architecture)):
-        raise ValueError(f"{architecture} has no weights {tag!r}. It has: {tags}.")
-    # open_clip only warns when an architecture has another activation than its weights.
-    quick_gelu = open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu", False)
-    model = open_clip.create_model(
-        architecture,
-        tag if pretrained else None,
-        force_quick_gelu=quick_gelu,
-        force_image_size=image_size,
-    )
-    model.pretrained_cfg = {"architecture": f"{architecture}.{tag}"}
-    return model
 
 
 def _has_standard_blocks(tower: nn.Module) -> bool:
@@ -64,23 +43,37 @@ class OpenClip(Backbone):
     @cached_property
     def has_blocks(self) -> bool:  # type: ignore[override]
         visual = self.module.visual
-        is_stock = type(self.module).encode_image.__module__.startswith("open_clip.")
+        if not type(self.module).encode_image.__module__.startswith("open_clip."):
+            return False
+        if isinstance(self._tower, TimmViT):
+            from open_clip.timm_model import TimmModel as Wrapper
+
+            return is_stock(visual, Wrapper) and not visual.output_tokens
         return (
-            is_stock
-            and _has_standard_blocks(visual)
-            and visual.pool_type == "tok"
-            and visual.attn_pool is None
+            _has_standard_blocks(visual) and visual.pool_type == "tok" and visual.attn_pool is None
         )
 
     @cached_property
     def has_text_blocks(self) -> bool:
-        """Whether the text tower is CLIP's causal transformer, which takes edits."""
+        """Whether the text tower is a transformer that takes edits, as CLIP's and SigLIP's do."""
+        from open_clip import CustomTextCLIP
+        from open_clip.transformer import TextTransformer
+
         model = self.module
+        if not _has_standard_blocks(self._text):
+            return False
+        if self._text is model:
+            return model.text_pool_type == "argmax" and model.attn_mask is not None
         return (
-            _has_standard_blocks(model)
-            and model.text_pool_type == "argmax"
-            and model.attn_mask is not None
+            is_stock(model, CustomTextCLIP, step="encode_text")
+            and is_stock(model.text, TextTransformer)
+            and model.text.cls_emb is None
         )
+
+    @property
+    def _text(self) -> Any:
+        """The module that holds the text tower's layers."""
+        return getattr(self.module, "text", self.module)
 
     @property
     def image_encoder(self) -> nn.Module:
@@ -89,7 +82,8 @@ class OpenClip(Backbone):
     @cached_property
     def _tower(self) -> Backbone:
         tower = getattr(self.module.visual, "trunk", self.module.visual)
-        return (TimmModel if TimmModel.fits(tower) else Backbone)(tower)
+        families = (family for family in (TimmViT, TimmEva, TimmModel) if family.fits(tower))
+        return next(families, Backbone)(tower)
 
     @property
     def prefix_tokens(self) -> int:  # type: ignore[override]
@@ -123,8 +117,9 @@ class OpenClip(Backbone):
     @property
     def tower_widths(self) -> tuple[list[int], list[int]]:
         """The width of each block of the image tower, and of each block of the text tower."""
-        image, text = self.module.visual.transformer, self.module.transformer
-        return [image.width] * len(image.resblocks), [text.width] * len(text.resblocks)
+        tower, text = self._tower, self._text.transformer
+        image = tower if isinstance(tower, TimmViT) else self.module.visual.transformer
+        return [image.width] * self.depth, [text.width] * len(text.resblocks)
 
     @property
     def logit_scale(self) -> Tensor:
@@ -132,12 +127,8 @@ class OpenClip(Backbone):
         return self.module.logit_scale.exp()
 
     def tokenize(self, texts: list[str]) -> Tensor:
-        """One row of tokens for each text."""
-        import open_clip
-
-        if getattr(self.module, "vocab_size", None) != _VOCABULARY:
-            raise ValueError("This model does not use CLIP's vocabulary. Pass its tokenizer=.")
-        return open_clip.tokenize(texts, self.module.context_length)
+        """One row of tokens for each text, from the model's own tokenizer."""
+        return tokenizer_of(self.module)(texts)
 
     def text_features(self, tokens: Tensor, edits: Edits | None = None) -> Tensor:
         """One row of features for each row of tokens.
@@ -147,13 +138,22 @@ class OpenClip(Backbone):
         sent = indices(tokens, self.module.logit_scale)
         if not self.has_text_blocks:
             return self.execution.in_precision(self.module.encode_text, sent)
+        if self._text is not self.module:
+            return self.execution.in_precision(self._separate_text_blocks, sent, edits or {})
         return self.execution.in_precision(self._text_blocks, sent, tokens.argmax(1), edits or {})
 
     def _whole(self, images: Tensor) -> Tensor:
         return self.module.encode_image(images)
 
     def _through_blocks(self, images: Tensor, edits: Edits, watch: Watcher | None) -> Tensor:
-        visual = self.module.visual
+        visual, tower = self.module.visual, self._tower
+
+        def through_trunk(images: Tensor) -> Tensor:
+            tower.execution = self.execution
+            return visual.trunk.head(tower._through_blocks(images, edits, watch))
+
+        def through_timm(images: Tensor) -> Tensor:
+            return visual.head(call_as(visual.trunk, through_trunk, images))
 
         def forward(images: Tensor) -> Tensor:
             last = visual.transformer, *visual.transformer.resblocks[-1].modules()
@@ -161,10 +161,9 @@ class OpenClip(Backbone):
             x = self._run(
                 visual.transformer, visual._embeds(images), edits, None, only_first, watch
             )
-            pooled = visual.ln_post(x[:, 0])
-            return pooled if visual.proj is None else pooled @ visual.proj
+            return _projected(visual.ln_post(x[:, 0]), visual.proj)
 
-        return call_as(visual, forward, images)
+        return call_as(visual, through_timm if tower.has_blocks else forward, images)
 
     def _text_blocks(self, tokens: Tensor, ends: Tensor, edits: Edits) -> Tensor:
         """Under the causal mask, padding after the longest prompt has no effect, so it is cut."""
@@ -172,10 +171,23 @@ class OpenClip(Backbone):
         x = model.token_embedding(tokens[:, :length]) + model.positional_embedding[:length]
         x = self._run(model.transformer, x, edits, model.attn_mask[:length, :length], False, None)
         pooled = model.ln_final(x[torch.arange(len(x), device=x.device), indices(ends, x)])
-        projection = model.text_projection
-        if projection is None or isinstance(projection, nn.Module):
-            return projection(pooled) if projection else pooled
-        return pooled @ projection
+        return _projected(pooled, model.text_projection)
+
+    def _separate_text_blocks(self, tokens: Tensor, edits: Edits) -> Tensor:
+        """SigLIP's tokens attend in both directions, so their padding counts and stays."""
+        from open_clip.transformer import text_global_pool
+
+        text = self._text
+
+        def forward(tokens: Tensor) -> Tensor:
+            x, mask = text._embeds(tokens)
+            x = text.ln_final(self._run(text.transformer, x, edits, mask, False, None))
+            pooled = text_global_pool(
+                x, tokens, text.pool_type, eos_token_id=getattr(text, "eos_id", None)
+            )
+            return _projected(pooled, text.text_projection)
+
+        return call_as(text, forward, tokens)
 
     def _run(
         self,
@@ -199,6 +211,12 @@ class OpenClip(Backbone):
             return x
 
         return call_as(transformer, forward, x)
+
+
+def _projected(pooled: Tensor, projection: nn.Module | Tensor | None) -> Tensor:
+    if projection is None:
+        return pooled
+    return projection(pooled) if isinstance(projection, nn.Module) else pooled @ projection
 
 
 def _run_block(

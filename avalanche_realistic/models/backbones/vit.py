@@ -8,14 +8,20 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
-import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
+from avalanche_realistic.models.backbones.attention import QKV, attend
 from avalanche_realistic.models.backbones.base import BlockEdit, Edits, Stage, Watcher
 from avalanche_realistic.models.backbones.timm_models import TimmModel
 from avalanche_realistic.models.patching import call_as, has_users_hooks
+
+
+def is_stock(part: nn.Module, *kinds: type, step: str = "forward") -> bool:
+    """Whether the module's method ``step`` is the unchanged one of any of these classes."""
+    function = getattr(getattr(part, step), "__func__", None)
+    return any(function is getattr(kind, step) for kind in kinds)
 
 
 class TimmViT(TimmModel):
@@ -26,14 +32,10 @@ class TimmViT(TimmModel):
     @staticmethod
     def fits(module: nn.Module) -> bool:
         """Whether the module computes exactly what timm's standard ViT does."""
-
-        def is_stock(part: nn.Module, kind: type, step: str = "forward") -> bool:
-            return getattr(getattr(part, step), "__func__", None) is getattr(kind, step)
-
         return (
             isinstance(module, VisionTransformer)
-            and is_stock(module, VisionTransformer, "forward_features")
-            and is_stock(module, VisionTransformer, "forward_head")
+            and is_stock(module, VisionTransformer, step="forward_features")
+            and is_stock(module, VisionTransformer, step="forward_head")
             and all(is_stock(b, Block) and is_stock(b.attn, Attention) for b in module.blocks)
         )
 
@@ -42,9 +44,9 @@ class TimmViT(TimmModel):
         return [Stage(block) for block in self.module.blocks]
 
     @property
-    def qkv_layers(self) -> list[nn.Linear]:
+    def qkv_layers(self) -> list[QKV]:
         """Each block's joint projection to queries, keys and values."""
-        return [block.attn.qkv for block in self.module.blocks]
+        return [QKV(block.attn) for block in self.module.blocks]
 
     @property
     def scalable_layers(self) -> list[tuple[nn.Module, int]]:
@@ -52,7 +54,7 @@ class TimmViT(TimmModel):
         layers = [self.module.patch_embed]
         for block in self.module.blocks:
             linear = [m for m in block.mlp.children() if isinstance(m, nn.Linear)]
-            layers += [block.norm1, block.attn.qkv, block.attn.proj, block.norm2, *linear]
+            layers += [block.norm1, *QKV(block.attn).layers, block.attn.proj, block.norm2, *linear]
         return [(m, getattr(m, "out_features", self.width)) for m in (*layers, self.module.norm)]
 
     def prompt_features(self, images: Tensor, prompts: Tensor, edits: Edits) -> Tensor:
@@ -84,38 +86,30 @@ class TimmViT(TimmModel):
         def through_blocks(x: Tensor) -> Tensor:
             for index, block in enumerate(model.blocks):
                 kept = read if index == len(model.blocks) - 1 else None
-                x = execution.run_block(_run_block, block, x, edits.get(index, BlockEdit()), kept)
+                edit = edits.get(index, BlockEdit())
+                x = execution.run_block(self._run_block, block, x, edit, kept, rotations[index])
                 if watch:
                     watch(index, x)
             return x
 
-        x = model.patch_drop(model._pos_embed(model.patch_embed(images)))
+        x, rotations = self._embed(images)
         x = model.norm_pre(x if prompts is None else torch.cat([prompts.to(x.dtype), x], dim=1))
         return model.norm(call_as(model.blocks, through_blocks, x))
 
+    def _embed(self, images: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+        """The input tokens, and each block's rotary position embedding if it has one."""
+        model = self.module
+        return model.patch_drop(model._pos_embed(model.patch_embed(images))), [None] * self.depth
 
-def _attend(attn: Attention, edit: BlockEdit, rows: int | None, x: Tensor) -> Tensor:
-    def heads(tokens: Tensor) -> Tensor:
-        return tokens.unflatten(2, (attn.num_heads, -1)).transpose(1, 2)
+    @staticmethod
+    def _run_block(
+        block: Block, x: Tensor, edit: BlockEdit, rows: int | None, rotation: Tensor | None
+    ) -> Tensor:
+        def forward(x: Tensor) -> Tensor:
+            attention = partial(attend, block.attn, edit, rows, rotation)
+            attended = call_as(block.attn, attention, block.norm1(x))
+            x = x[:, :rows] + block.drop_path1(block.ls1(attended))
+            out = x + block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
+            return out + edit.beside_mlp(x) if edit.beside_mlp else out
 
-    q, k, v = map(heads, edit.qkv(x) if edit.qkv else attn.qkv(x).chunk(3, dim=2))
-    q, k = attn.q_norm(q[:, :, :rows]), attn.k_norm(k)
-    if edit.prefix is not None and edit.prefix.shape[1]:
-        keys, values = map(heads, edit.prefix.to(k.dtype).chunk(2, dim=1))
-        k, v = torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2)
-    dropout = attn.attn_drop.p if attn.training else 0.0
-    mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=attn.scale)
-    mixed = attn.norm(mixed.transpose(1, 2).flatten(2))
-    if attn.gate is not None:
-        mixed = mixed * attn.gate(x[:, :rows]).sigmoid()
-    return attn.proj_drop(attn.proj(mixed))
-
-
-def _run_block(block: Block, x: Tensor, edit: BlockEdit, rows: int | None) -> Tensor:
-    def forward(x: Tensor) -> Tensor:
-        attended = call_as(block.attn, partial(_attend, block.attn, edit, rows), block.norm1(x))
-        x = x[:, :rows] + block.drop_path1(block.ls1(attended))
-        out = x + block.drop_path2(block.ls2(block.mlp(block.norm2(x))))
-        return out + edit.beside_mlp(x) if edit.beside_mlp else out
-
-    return call_as(block, forward, x)
+        return call_as(block, forward, x)

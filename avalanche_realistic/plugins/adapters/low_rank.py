@@ -1,5 +1,6 @@
 """A frozen ViT whose attention projections carry low-rank updates."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from os import PathLike
@@ -65,18 +66,28 @@ class LowRankClassifier(Classifier[LinearHead]):
         from peft import LoraConfig
 
         names = {layer: name for name, layer in self.backbone.named_modules()}
-        targets = [names[layer] for layer in self.encoder.qkv_layers]
         factors = self.factors()
         if not (rank := len(factors[0][0])):
             raise ValueError("There is no adapter to save before the first experience.")
+        pairs = {
+            names[layer]: (down, rows)
+            for qkv, (down, up) in zip(self.encoder.qkv_layers, factors, strict=True)
+            for layer, rows in zip(qkv.layers, up.chunk(len(qkv.layers)), strict=True)
+        }
         tensors = {
             f"base_model.model.{name}.lora_{letter}.weight": factor.cpu().contiguous().clone()
-            for name, pair in zip(targets, factors, strict=True)
+            for name, pair in pairs.items()
             for letter, factor in zip("AB", pair, strict=True)
         }
+        if any(qkv.is_bypassed for qkv in self.encoder.qkv_layers):
+            warnings.warn(
+                "This backbone reads its qkv weights without calling the layer, so peft's adapter "
+                "takes effect only after merge_and_unload().",
+                stacklevel=2,
+            )
         with replacing(Path(folder, "adapter_model.safetensors")) as scratch:
             save_file(tensors, scratch, {"format": "pt"})
-        LoraConfig(r=rank, lora_alpha=rank, target_modules=targets).save_pretrained(str(folder))
+        LoraConfig(r=rank, lora_alpha=rank, target_modules=[*pairs]).save_pretrained(str(folder))
 
 
 def _project(weight: Tensor, bias: Tensor | None, x: Tensor) -> Sequence[Tensor]:
@@ -95,10 +106,11 @@ class LowRankPlugin(MethodPlugin[LowRankT]):
     def check_backbone(self, backbone: nn.Module) -> None:
         vit = require_vit(backbone, name := type(self).__name__)
         for qkv in vit.qkv_layers:
-            if type(qkv) is not nn.Linear or qkv.weight.shape != (3 * vit.width, vit.width):
+            are_plain = all(type(layer) is nn.Linear for layer in qkv.layers)
+            if not are_plain or qkv.weight.shape != (3 * vit.width, vit.width):
                 raise ValueError(
                     f"{name} needs each attn.qkv to be a Linear({vit.width}, {3 * vit.width}), but "
-                    f"found {qkv}. Merge any earlier adapter into the weights first."
+                    f"found {qkv.layers}. Merge any earlier adapter into the weights first."
                 )
 
     def sizes(self, plan: Plan) -> range:

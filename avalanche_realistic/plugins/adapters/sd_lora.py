@@ -85,8 +85,8 @@ class SDLoRAClassifier(LowRankClassifier):
         return [partial(_project, qkv, parts) for qkv, *parts in layers]
 
 
-def _project(qkv: nn.Module, branches: list[tuple[Tensor, ...]], x: Tensor) -> Sequence[Tensor]:
-    queries, keys, values = qkv(x).chunk(3, dim=2)
+def _project(qkv: Projection, branches: list[tuple[Tensor, ...]], x: Tensor) -> Sequence[Tensor]:
+    queries, keys, values = qkv(x)
     for down, up, scales in branches:
         hidden = F.linear(x, down.transpose(0, 1).flatten(0, 1)).chunk(2, dim=2)
         queries = queries + F.linear(hidden[0] * scales[:, 0], up[:, 0].T)

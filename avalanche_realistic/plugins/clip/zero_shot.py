@@ -20,7 +20,7 @@ class TextPlugin(MethodPlugin[TextT]):
 
     :param class_names: Readable names, indexed by class id. Our benchmarks bring their own.
     :param template: The prompt, with ``{}`` for the name. By default, the paper's.
-    :param tokenizer: For a model that does not use CLIP's own, from ``open_clip.get_tokenizer``.
+    :param tokenizer: Maps a list of prompts to rows of tokens. By default, the model's own.
     """
 
     paper_template = "a photo of a {}."

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least, require_one_of
-from avalanche_realistic.models.backbone import feature_width, require_vit
+from avalanche_realistic.models.backbone import as_backbone, feature_width, require_vit
+from avalanche_realistic.models.backbones.vit import TimmViT
 from avalanche_realistic.models.classifier import Classifier, Output, PassContext
 from avalanche_realistic.models.heads import CosineHead
 from avalanche_realistic.models.preprocess import Transforms
@@ -73,8 +74,9 @@ class RanPACPlugin(FrozenPlugin[Classifier[RidgeHead]]):
     ridge regression, W = (Σ hᵀh + λI)⁻¹ Σ hᵀy. Stores one triangle of the Gram matrix, the
     class sums, the projection and the addition. Unlike the authors, it solves in float64.
 
-    :param tuning: ``"adapter"``, ``"ssf"``, or ``"none"``, which also works on a CNN.
-        ``"auto"`` is the paper's adapter, or none when ``online``.
+    :param tuning: ``"adapter"``, ``"ssf"``, or ``"none"``, which works on any backbone.
+        ``"auto"`` is the paper's adapter on a timm ViT or EVA, and none on other backbones or
+        when ``online``.
     :param projection_size: The paper's M. With 0, the features are used as they are.
     :param ridge: A fixed ridge. By default it is searched on each task, as in the paper.
     :param online: Read each sample once. The features that the search needs are charged.
@@ -105,21 +107,25 @@ class RanPACPlugin(FrozenPlugin[Classifier[RidgeHead]]):
         require_one_of("tuning", tuning, ("auto", "adapter", "ssf", "none"))
         require_at_least(0, projection_size=projection_size, ridge=ridge)
         require_at_least(1, adapter_rank=adapter_rank)
-        if tuning == "auto":
-            tuning = "none" if online else "adapter"
-        if online and tuning != "none":
+        if online and tuning not in ("auto", "none"):
             raise ValueError(
                 f"RanPAC's {tuning} tuning reads the first experience again afterwards, so it is "
                 "not online. Pass tuning='none', or online=False."
             )
-        self.tuning, self.projection_size, self.ridge = tuning, projection_size, ridge
+        self.asked_tuning, self.projection_size, self.ridge = tuning, projection_size, ridge
         self.online, self.adapter_rank, self.dual, self.seed = online, adapter_rank, dual, seed
+        self._choose_tuning(takes_adapters=True)
+
+    def _choose_tuning(self, takes_adapters: bool) -> None:
+        usual = "adapter" if takes_adapters and not self.online else "none"
+        self.tuning = usual if self.asked_tuning == "auto" else self.asked_tuning
         self.streams = Streams(
-            no_boundaries=tuning == "none" and ridge is not None,
+            no_boundaries=self.tuning == "none" and self.ridge is not None,
             hint="RanPAC needs none with tuning='none' and a fixed ridge.",
         )
 
     def check_backbone(self, backbone: nn.Module) -> None:
+        self._choose_tuning(isinstance(as_backbone(backbone), TimmViT))
         if self.tuning == "none":
             return
         vit = require_vit(backbone, "RanPAC's tuning (tuning='none' takes any backbone)")

@@ -1,0 +1,54 @@
+"""timm's EVA family: EVA, EVA-02, DINOv3, the Perception Encoder and ViTs with rotary positions."""
+
+from functools import partial
+
+from timm.layers import AttentionRope
+from timm.models.eva import Eva, EvaAttention, EvaBlock, EvaBlockPostNorm
+from torch import Tensor, nn
+
+from avalanche_realistic.models.backbones.attention import attend
+from avalanche_realistic.models.backbones.base import BlockEdit
+from avalanche_realistic.models.backbones.vit import TimmViT, is_stock
+from avalanche_realistic.models.patching import call_as
+
+
+class TimmEva(TimmViT):
+    """A timm ``Eva`` with standard blocks. It takes the same edits as a plain ViT."""
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        """Whether the module computes exactly what timm's ``Eva`` does."""
+        return (
+            isinstance(module, Eva)
+            and is_stock(module, Eva, step="forward_features")
+            and is_stock(module, Eva, step="forward_head")
+            and all(is_stock(block, EvaBlock, EvaBlockPostNorm) for block in module.blocks)
+            and all(is_stock(block.attn, EvaAttention, AttentionRope) for block in module.blocks)
+        )
+
+    def _embed(self, images: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+        x, rotation = self.module._pos_embed(self.module.patch_embed(images))
+        differs_by_block = rotation is not None and getattr(self.module, "rope_mixed", False)
+        return x, list(rotation) if differs_by_block else [rotation] * self.depth
+
+    @staticmethod
+    def _run_block(
+        block: EvaBlock, x: Tensor, edit: BlockEdit, rows: int | None, rotation: Tensor | None
+    ) -> Tensor:
+        attention = partial(call_as, block.attn, partial(attend, block.attn, edit, rows, rotation))
+
+        def forward(x: Tensor) -> Tensor:
+            if isinstance(block, EvaBlockPostNorm):
+                x = x[:, :rows] + block.drop_path1(block.norm1(attention(x)))
+                out = x + block.drop_path2(block.norm2(block.mlp(x)))
+            else:
+                attended = _scaled(block.gamma_1, attention(block.norm1(x)))
+                x = x[:, :rows] + block.drop_path1(attended)
+                out = x + block.drop_path2(_scaled(block.gamma_2, block.mlp(block.norm2(x))))
+            return out + edit.beside_mlp(x) if edit.beside_mlp else out
+
+        return call_as(block, forward, x)
+
+
+def _scaled(layer_scale: Tensor | None, x: Tensor) -> Tensor:
+    return x if layer_scale is None else layer_scale * x
