@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint gpu reproduce
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,3 +25,6 @@ gpu: .venv/installed
 	$(BIN)/python benchmarks/speed.py --device cuda --no-cli
 	$(BIN)/python benchmarks/speed.py --device cuda --cases base --no-cli --precision bfloat16 \
 		strata ranpac l2p dualprompt coda_prompt inflora sd_lora rapf moe_adapter
+
+reproduce: .venv/installed
+	$(BIN)/python benchmarks/reproduce.py

@@ -21,6 +21,7 @@ LEAKS = {"l2p": "batch_voting"} | dict.fromkeys(("gpm", "trgp", "api"), "batch_s
 def test_a_recipe_does_not_depend_on_defaults_that_differ_from_its_paper(name):
     options = WRITTEN[name]["options"]
     assert {"mean", "std"} <= set(options["transforms"])
+    assert options["initialization"] == "paper"
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,8 @@ def test_a_sweep_has_the_rows_and_scores_of_its_table(name, runs, scores):
         # An online run's own defaults must not displace the paper's.
         recipe = recipes.resolve(f"{settings.method}_cifar100")
         assert settings.optimizer == recipe.optimizer
-        assert settings.options["transforms"] == recipe.options["transforms"]
+        for option in ("transforms", "initialization"):
+            assert settings.options[option] == recipe.options[option]
         assert settings.schedule["shape"] == recipe.schedule["shape"]
         if name != "table2":
             assert not settings.benchmark["task_aware"]

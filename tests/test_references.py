@@ -15,7 +15,7 @@ from reference_cases import CASES, run
 REFERENCES = Path(__file__).with_name("references")
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in REFERENCES.glob("*.json")))
+@pytest.mark.parametrize("name", CASES)
 def test_a_short_run_gives_the_numbers_of_the_reference(name):
     expected = json.loads((REFERENCES / f"{name}.json").read_text())
     ours = run(CASES[name])

@@ -4,6 +4,7 @@ experiences: 20
 benchmark: {class_order: natural, task_aware: true, validation: 0.05}
 schedule: {shape: patience, validation: true}
 options:
+  initialization: paper
   horizon: 20
   max_columns: [20184, 14400, 2500]
   transforms: {mean: [0.491373, 0.482353, 0.446667], std: [0.247059, 0.243529, 0.261569]}

@@ -3,6 +3,7 @@ data: [cifar100]
 experiences: 10
 benchmark: {class_order: 1993}
 options:
+  initialization: paper
   transforms: {mean: [0.5071, 0.4866, 0.4409], std: [0.2675, 0.2565, 0.2761]}
 published:
   last_accuracy: 0.1095

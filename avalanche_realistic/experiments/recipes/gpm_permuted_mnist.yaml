@@ -7,6 +7,7 @@ epochs: 5
 batch_size: 10
 schedule: {shape: constant}
 options:
+  initialization: paper
   threshold: [0.95, 0.99, 0.99]
   samples: 300
   transforms: {mean: [0.1307], std: [0.3081]}

@@ -2,7 +2,9 @@ method: inflora
 data: [cifar100]
 experiences: 10
 benchmark: {class_order: natural}
+schedule: {shape: quarter_cosine, delay: 1}
 options:
+  initialization: paper
   horizon: 10
   transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
 published:

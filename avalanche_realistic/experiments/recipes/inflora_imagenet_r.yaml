@@ -3,7 +3,9 @@ data: [imagenet_r]
 experiences: 10
 benchmark: {class_order: natural}
 epochs: 50
+schedule: {shape: quarter_cosine, delay: 1}
 options:
+  initialization: paper
   horizon: 10
   threshold: 0.98
   transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}

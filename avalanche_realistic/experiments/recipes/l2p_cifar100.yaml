@@ -2,6 +2,7 @@ method: l2p
 data: [cifar100]
 experiences: 10
 options:
+  initialization: paper
   transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.8285

@@ -4,6 +4,7 @@ experiences: 10
 epochs: 10
 batch_size: 32
 options:
+  initialization: paper
   transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.6157

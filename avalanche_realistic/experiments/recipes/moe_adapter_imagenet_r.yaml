@@ -5,6 +5,7 @@ online: true
 optimizer: {name: AdamW, lr: 0.001}
 schedule: {shape: warmup_cosine, warmup: 30}
 options:
+  initialization: paper
   transforms: {mean: [0.48145466, 0.4578275, 0.40821073], std: [0.26862954, 0.26130258, 0.27577711]}
 published:
   last_accuracy: 0.8659

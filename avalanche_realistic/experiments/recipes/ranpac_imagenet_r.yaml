@@ -4,6 +4,7 @@ experiences: 10
 benchmark: {class_order: 1993}
 backbone: vit_base_patch16_224.augreg_in21k_ft_in1k
 options:
+  initialization: paper
   tuning: ssf
   transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:

@@ -15,6 +15,7 @@ benchmark:
     100, 169, 142, 155, 101, 53, 82, 60, 151, 197]
 batch_size: 64
 options:
+  initialization: paper
   beta: 1
   classes_per_step: 5
   pair_distance: 0.65

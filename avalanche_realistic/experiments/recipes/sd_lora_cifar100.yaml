@@ -3,6 +3,7 @@ data: [cifar100]
 experiences: 10
 benchmark: {class_order: 1993}
 options:
+  initialization: paper
   magnitude: 0.8
   transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
 published:

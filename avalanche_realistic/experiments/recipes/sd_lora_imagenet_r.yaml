@@ -4,6 +4,7 @@ experiences: 10
 benchmark: {class_order: 1995}
 optimizer: {lr: 0.01}
 options:
+  initialization: paper
   magnitude: 0.8
   transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
 published:
