@@ -2,7 +2,7 @@
 
 Weights, images and starting values come from NumPy's legacy generator, and all else that is random
 is fixed, so a run is the same on every machine. The numbers in ``references/`` hold only for the
-runs as they are defined here.
+runs as they are defined here. A parameter's name seeds its values, so it is part of the definition.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -30,7 +30,7 @@ from avalanche_realistic import plugins
 CLASSES_PER_TASK = 3
 IMAGES_PER_CLASS = 6
 NAMES = ["apple", "bear", "cloud", "dolphin", "forest", "lamp", "otter", "rocket", "tulip"]
-HEAD = "*head.table.live"
+HEAD = "*.table.live"
 
 
 def draw(name, shape):
