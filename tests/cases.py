@@ -27,6 +27,7 @@ class Case(NamedTuple):
     epochs: int = 6
 
 
+BRIEF_ALIGNMENT = {"alignment_epochs": 2, "draws": 16}
 CASES = {
     "finetune": Case(lr=0.005),
     "joint": Case(lr=0.005),
@@ -37,6 +38,9 @@ CASES = {
     **dict.fromkeys(("task_models", "er_ace", "er_aml"), Case(tiny_cnn, lr=0.01)),
     **dict.fromkeys(("lwf", "ewc"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.003)),
     **dict.fromkeys(("icarl", "bic", "wa", "lucir"), Case(tiny_cnn, {"memory_size": 32}, lr=0.01)),
+    **dict.fromkeys(("er", "derpp"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.01)),
+    **dict.fromkeys(("slca", "ssiat", "mos", "tuna"), Case(options=BRIEF_ALIGNMENT, epochs=3)),
+    **dict.fromkeys(("aper", "ease"), Case(epochs=2)),
     "ocm": Case(steady_cnn, {"replay_size": 16, "projection_size": 8}, lr=0.01, epochs=10),
     "strata": Case(options={"budget_mb": 0.05}),
     "ranpac": Case(options={"projection_size": 100}),

@@ -52,7 +52,7 @@ def test_every_methods_online_form_passes(method):
 @every_method
 def test_every_methods_defaults_pass_or_are_only_multi_pass(method):
     faults = failed(build(method, train_epochs=2)[0])
-    closed_form = method in ("ncm", "gaussian", "zero_shot", "strata")
+    closed_form = method in ("ncm", "gaussian", "zero_shot", "strata", "fecam", "layup")
     assert list(faults) == ([] if closed_form else ["single pass"])
 
 

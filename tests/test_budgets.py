@@ -22,6 +22,7 @@ from avalanche_realistic.plugins import (
 
 # Their bases grow only as far as the data asks, so the budget is a limit and not a size.
 DATA_DEPENDENT = ("gpm", "trgp", "api")
+LARGEST = {"aper": 32}  # the tiny ViT's width; a covariance ends at "full"
 
 
 @every_method
@@ -38,11 +39,13 @@ def test_a_method_fits_three_budgets_or_names_its_minimum(method, online):
     with pytest.raises(ValueError, match="cannot fit -1 MB") as error:
         fit_to_budget(kind(**options), case.backbone(), benchmark, -1)
     least = float(re.search(r"at least (\S+) MB", str(error.value))[1]) * 1.00001
-    step = 0.08 if method == "coda_prompt" else 0.03  # its components are large
+    step = {"coda_prompt": 0.08, "fecam": 0.008}.get(method, 0.03)  # their steps of size differ
     for budget in (least, least + step, least + 2 * step) if kind.size_option else [least]:
         plugin, backbone, memory = kind(**options), case.backbone(), MemoryBudgetPlugin(budget)
-        fit_to_budget(plugin, backbone, benchmark, budget)
+        size = fit_to_budget(plugin, backbone, benchmark, budget)
         naive(backbone, plugin, memory, train_mb_size=45).train(benchmark.train_stream)
+        if size == LARGEST.get(method, "full") or method == "layup":  # which has three sizes here
+            continue
         if method not in DATA_DEPENDENT and (budget > least or not kind.size_option):
             assert max(report.total_mb for report in memory.history) >= 0.8 * budget
 

@@ -18,7 +18,11 @@ from avalanche_realistic.experiments import resume
 from avalanche_realistic.experiments.loading import load_model
 from avalanche_realistic.state import tensor_file
 
-SMALL = {"ranpac": "--options.projection_size 40", "ocm": "--options.projection_size 8"}
+SMALL = {
+    "ranpac": "--options.projection_size 40",
+    "ocm": "--options.projection_size 8",
+    **dict.fromkeys(("mos", "tuna"), "--options.alignment_epochs 2"),
+}
 
 
 def killed_at_step(arguments, task, epoch):
@@ -62,7 +66,9 @@ def test_a_killed_run_resumes_to_the_same_result(command, method):
     )
     command = [*command, *options.split(), "--experiences", "3", "--per-class", "3,4"]
     assert main([*command, "--out", "whole"]) == 0
-    killed_at_step([*command, "--out", "cut"], task=0 if method == "ranpac" else 1, epoch=2)
+    killed_at_step(
+        [*command, "--out", "cut"], task=0 if method in ("ranpac", "aper") else 1, epoch=2
+    )
     took_steps = result("whole")["compute"]["updates"] > 0
     assert Path("cut/epoch.safetensors").exists() == took_steps
     assert main([*command, "--out", "cut"]) == 0

@@ -26,6 +26,75 @@ ranpac:
     schedule: {shape: cosine}
   online:
     options: {online: true, tuning: none}
+aper:
+  plugin: APERPlugin
+  summary: Class means of pretrained and first-task-adapted features
+  defaults: &adapter_tuning
+    epochs: 20
+    batch_size: 48
+    optimizer: {name: SGD, lr: 0.01, momentum: 0.9, weight_decay: 5.0e-4}
+    schedule: {shape: cosine}
+  online:
+    options: {online: true}
+fecam:
+  plugin: FeCAMPlugin
+  summary: Mahalanobis distances under each class's own correlations
+layup:
+  plugin: LayUPPlugin
+  summary: Ridge regression on the class tokens of several blocks
+  defaults:
+    epochs: 20
+    batch_size: 48
+    optimizer: {name: AdamW, lr: 0.003, weight_decay: 5.0e-4}
+    schedule: {shape: cosine}
+  online:
+    options: {online: true, tuning: none}
+ease:
+  plugin: EASEPlugin
+  summary: Adapters for each task, with class means completed across their spaces
+  defaults:
+    epochs: 20
+    batch_size: 48
+    optimizer: {name: SGD, lr: 0.025, momentum: 0.9, weight_decay: 5.0e-4}
+    schedule: {shape: cosine}
+  online:
+    options: {online: true}
+slca:
+  plugin: SLCAPlugin
+  summary: A slowly fine-tuned backbone, with classifier alignment
+  defaults:
+    epochs: 20
+    batch_size: 128
+    optimizer: {name: SGD, lr: 0.01, momentum: 0.9, weight_decay: 5.0e-4}
+    schedule: {shape: steps, milestones: [18]}
+  online:
+    options: {online: true}
+ssiat:
+  plugin: SSIATPlugin
+  summary: One adapter for all tasks, with old class means moved as it drifts
+  defaults: *adapter_tuning
+  online:
+    options: {online: true}
+mos:
+  plugin: MOSPlugin
+  summary: Merged adapters for each task, retrieved by self-refinement
+  defaults:
+    epochs: 20
+    batch_size: 48
+    optimizer: {name: SGD, lr: 0.03, momentum: 0.9, weight_decay: 5.0e-4}
+    schedule: {shape: cosine}
+  online:
+    options: {online: true}
+tuna:
+  plugin: TUNAPlugin
+  summary: The surest task's adapters, beside a universal set
+  defaults:
+    epochs: 15
+    batch_size: 16
+    optimizer: {name: SGD, lr: 0.01, momentum: 0.9, weight_decay: 5.0e-4}
+    schedule: {shape: cosine}
+  online:
+    options: {online: true}
 l2p:
   plugin: L2PPlugin
   summary: Each image picks prompts from a shared pool
@@ -168,6 +237,26 @@ lucir:
     optimizer: *momentum
     schedule: {shape: steps, milestones: [80, 120]}
   online: *single_pass
+er:
+  plugin: ERPlugin
+  summary: Reservoir replay with a plain cross-entropy
+  defaults:
+    backbone: cifar_resnet18
+    epochs: 50
+    batch_size: 32
+    optimizer: {name: SGD, lr: 0.1}
+  online:
+    options: {replay_size: 10}
+derpp:
+  plugin: DERPlusPlusPlugin
+  summary: Reservoir replay of labels and of past logits
+  defaults:
+    backbone: cifar_resnet18
+    epochs: 50
+    batch_size: 32
+    optimizer: {name: SGD, lr: 0.03}
+  online:
+    options: {replay_size: 10}
 er_ace:
   plugin: ERACEPlugin
   summary: Reservoir replay with an asymmetric cross-entropy

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -160,17 +161,24 @@ class Classifier(Stateful, Generic[HeadT]):
         return self.cached_features(self.prepare.apply_custom(images), context)
 
     @torch.no_grad()
-    def cached_features(self, images: Tensor, context: PassContext) -> Tensor:
-        """The same, for images that have been through the user's own function already."""
+    def cached_features(
+        self, images: Tensor, context: PassContext, tuning: nn.Module | None = None
+    ) -> Tensor:
+        """The same, for images that have been through the user's own function already.
+
+        :param tuning: Stands in for :meth:`encode`, given the :class:`Backbone` and the view.
+        """
+        encode = self.encode if tuning is None else partial(tuning, self.encoder)
 
         def compute(batch: Tensor) -> Tensor:
-            def encode(rows: slice) -> Tensor:
-                return self.encode(self.prepare.standard(batch[rows], augment=False))
+            def of_rows(rows: slice) -> Tensor:
+                return encode(self.prepare.standard(batch[rows], augment=False))
 
-            return self.by_rows(encode, batch, PassContext())
+            return self.by_rows(of_rows, batch, PassContext())
 
         def fetch(rows: slice) -> Tensor:
-            key = context.once("encoder key", lambda: self._cache_key(images, context, compute))
+            find_key = partial(self._cache_key, images, context, compute, tuning)
+            key = context.once(f"encoder key {id(tuning)}", find_key)
             if context.cache is None or key is None:
                 return compute(images[rows])
             return context.cache.fetch(key, images[rows], compute)
@@ -178,11 +186,16 @@ class Classifier(Stateful, Generic[HeadT]):
         return self.by_rows(fetch, images, context, chunks=False)
 
     def _cache_key(
-        self, images: Tensor, context: PassContext, compute: Callable[[Tensor], Tensor]
+        self,
+        images: Tensor,
+        context: PassContext,
+        compute: Callable[[Tensor], Tensor],
+        tuning: nn.Module | None,
     ) -> bytes | None:
-        if context.cache is None or not self._can_cache():
+        if context.cache is None or not (self._can_cache() if tuning is None else self.frozen):
             return None
-        parts, prepare = self.encoder_parts(), self.prepare
+        parts = self.encoder_parts() if tuning is None else [self.encoder.image_encoder, tuning]
+        prepare = self.prepare
         if self.training and any(w.requires_grad for part in parts for w in part.parameters()):
             return None
 

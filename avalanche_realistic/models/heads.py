@@ -19,10 +19,15 @@ def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:
     return logits.index_copy(1, indices(classes, scores), scores)
 
 
-def log_posteriors(densities: Tensor) -> Tensor:
+def above_masked(scores: Tensor) -> Tensor:
     """Far tails are compressed, in their order, so that none falls below a masked class."""
-    scores, knee = densities.log_softmax(1), MASKED / 10
+    knee = MASKED / 10
     return scores.where(scores > knee, knee * (1 + (scores / knee).clamp(min=1).log() / 10))
+
+
+def log_posteriors(densities: Tensor) -> Tensor:
+    """The log-probability of each class under equal priors, given its log-density."""
+    return above_masked(densities.log_softmax(1))
 
 
 def widened(logits: Tensor, width: int) -> Tensor:

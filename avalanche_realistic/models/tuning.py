@@ -5,10 +5,13 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from avalanche_realistic.models.backbones.base import Backbone, BlockEdit
+from avalanche_realistic.models.backbones.base import Backbone, BlockEdit, Edits
 from avalanche_realistic.models.backbones.vit import TimmViT
+from avalanche_realistic.models.preprocess import Transforms
 
 ADAPTER_SCALE = 0.1
+ADAPTER_TRANSFORMS = Transforms(crop=0.875, scale=(0.05, 1.0), flip=True)  # APER's, and its heirs'
+QUICK_SCALE = 20.0  # under a temporary head whose scale starts at 1, adapters learn very slowly
 
 
 class Adapter(nn.Module):
@@ -37,9 +40,17 @@ class AdapterTuning(nn.Module):
         super().__init__()
         self.adapters = nn.ModuleList(Adapter(backbone.width, rank) for _ in range(backbone.depth))
 
+    def edits(self) -> Edits:
+        """What the adapters add to a pass of the backbone."""
+        return {i: BlockEdit(beside_mlp=adapter) for i, adapter in enumerate(self.adapters)}
+
     def forward(self, backbone: Backbone, images: Tensor) -> Tensor:
-        edits = {i: BlockEdit(beside_mlp=adapter) for i, adapter in enumerate(self.adapters)}
-        return backbone.features(images, edits)
+        return backbone.features(images, self.edits())
+
+
+def adapter_bytes(backbone: Backbone, rank: int) -> int:
+    """The size of one :class:`AdapterTuning`."""
+    return 4 * backbone.depth * (2 * backbone.width * rank + backbone.width + rank)
 
 
 class _ScaleShift(nn.Module):

@@ -32,12 +32,17 @@ def accumulate(
         cross.addmm_(hidden.T, labels)
 
 
-def solve_stably(gram: Tensor, right: Tensor, ridge: float) -> Tensor:
-    """Solve with a ridge no smaller than the rounding error of ``gram``, which it must cover."""
+def least_ridge(gram: Tensor, side: int) -> float:
+    """The smallest ridge that covers the rounding error of a packed Gram matrix of that side."""
     size = packed.trace(gram)
     if not math.isfinite(size):
         raise ValueError("The features hold NaN or infinity. Check the images and learning rate.")
-    ridge = max(ridge, 4 * torch.finfo(gram.dtype).eps * size / math.sqrt(len(right)), 1e-30)
+    return max(4 * torch.finfo(gram.dtype).eps * size / math.sqrt(side), 1e-30)
+
+
+def solve_stably(gram: Tensor, right: Tensor, ridge: float) -> Tensor:
+    """Solve with a ridge no smaller than :func:`least_ridge`."""
+    ridge = max(ridge, least_ridge(gram, len(right)))
     while (solution := packed.solve(gram, right, ridge)) is None:
         ridge *= 10
         warnings.warn(f"The Gram matrix is singular; raising the ridge to {ridge:g}.", stacklevel=2)

@@ -3,10 +3,15 @@
 from avalanche_realistic.benchmarks.tasks import Task
 from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.models.preprocess import Transforms
+from avalanche_realistic.plugins.adapters.ease import EASEPlugin
 from avalanche_realistic.plugins.adapters.inflora import InfLoRAPlugin
 from avalanche_realistic.plugins.adapters.sd_lora import SDLoRAPlugin
 from avalanche_realistic.plugins.addons.alignment import AlignmentPlugin
 from avalanche_realistic.plugins.addons.rehearsal import RehearsalPlugin
+from avalanche_realistic.plugins.aligned.mos import MOSPlugin
+from avalanche_realistic.plugins.aligned.slca import SLCAPlugin
+from avalanche_realistic.plugins.aligned.ssiat import SSIATPlugin
+from avalanche_realistic.plugins.aligned.tuna import TUNAPlugin
 from avalanche_realistic.plugins.clip.moe_adapter import MoEAdapterPlugin
 from avalanche_realistic.plugins.clip.rapf import RAPFPlugin
 from avalanche_realistic.plugins.clip.zero_shot import ZeroShotPlugin
@@ -16,7 +21,10 @@ from avalanche_realistic.plugins.core.patience import PatiencePlugin
 from avalanche_realistic.plugins.core.schedule import SchedulePlugin
 from avalanche_realistic.plugins.core.sizing import Plan, fit_to_budget
 from avalanche_realistic.plugins.core.stream import Streams, UnsupportedStream
+from avalanche_realistic.plugins.frozen.aper import APERPlugin
+from avalanche_realistic.plugins.frozen.fecam import FeCAMPlugin
 from avalanche_realistic.plugins.frozen.gaussian import GaussianPlugin
+from avalanche_realistic.plugins.frozen.layup import LayUPPlugin
 from avalanche_realistic.plugins.frozen.ncm import NCMPlugin
 from avalanche_realistic.plugins.frozen.ranpac import RanPACPlugin
 from avalanche_realistic.plugins.frozen.strata import StrataPlugin
@@ -32,6 +40,8 @@ from avalanche_realistic.plugins.references.task_models import TaskModelsPlugin
 from avalanche_realistic.plugins.regularization.ewc import EWCPlugin
 from avalanche_realistic.plugins.regularization.lwf import LwFPlugin
 from avalanche_realistic.plugins.replay.bic import BiCPlugin
+from avalanche_realistic.plugins.replay.derpp import DERPlusPlusPlugin
+from avalanche_realistic.plugins.replay.er import ERPlugin
 from avalanche_realistic.plugins.replay.er_ace import ERACEPlugin
 from avalanche_realistic.plugins.replay.er_aml import ERAMLPlugin
 from avalanche_realistic.plugins.replay.icarl import ICaRLPlugin
@@ -40,15 +50,20 @@ from avalanche_realistic.plugins.replay.ocm import OCMPlugin
 from avalanche_realistic.plugins.replay.wa import WAPlugin
 
 __all__ = [
+    "APERPlugin",
     "APIPlugin",
     "AlignmentPlugin",
     "BiCPlugin",
     "CodaPromptPlugin",
+    "DERPlusPlusPlugin",
     "DualPromptPlugin",
+    "EASEPlugin",
     "ERACEPlugin",
     "ERAMLPlugin",
+    "ERPlugin",
     "EWCPlugin",
     "Execution",
+    "FeCAMPlugin",
     "FinetunePlugin",
     "GPMPlugin",
     "GaussianPlugin",
@@ -57,7 +72,9 @@ __all__ = [
     "JointPlugin",
     "L2PPlugin",
     "LUCIRPlugin",
+    "LayUPPlugin",
     "LwFPlugin",
+    "MOSPlugin",
     "MethodPlugin",
     "MoEAdapterPlugin",
     "NCMPlugin",
@@ -68,10 +85,13 @@ __all__ = [
     "RanPACPlugin",
     "RehearsalPlugin",
     "SDLoRAPlugin",
+    "SLCAPlugin",
+    "SSIATPlugin",
     "SchedulePlugin",
     "StrataPlugin",
     "Streams",
     "TRGPPlugin",
+    "TUNAPlugin",
     "Task",
     "TaskModelsPlugin",
     "Transforms",

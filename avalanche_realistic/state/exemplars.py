@@ -86,9 +86,16 @@ class Exemplars(Stateful):
         self.images = torch.cat([self.images, images]) if len(self) else images.clone()
         self.labels = torch.cat([self.labels, labels.int()])
 
-    def offer(self, images: Tensor, labels: Tensor, raw: bool | None, capacity: int) -> None:
-        """Reservoir sampling (Vitter, 1985): all samples offered so far are equally likely held."""
-        if room := min(max(capacity - len(self), 0), len(labels)):
+    def offer(
+        self, images: Tensor, labels: Tensor, raw: bool | None, capacity: int
+    ) -> dict[int, int]:
+        """Reservoir sampling (Vitter, 1985): all samples offered so far are equally likely held.
+
+        Returns the slots that were written, each with the row of the batch that it now holds.
+        """
+        room = min(max(capacity - len(self), 0), len(labels))
+        added = {len(self) + row: row for row in range(room)}
+        if room:
             self.add(images[:room], labels[:room], raw)
         counts = self.offered + torch.arange(room, len(labels)) + 1
         slots = (torch.rand(len(counts), dtype=torch.float64) * counts).long().tolist()
@@ -99,6 +106,7 @@ class Exemplars(Stateful):
             self.images[places] = _stored(images[rows], raw)
             self.labels[places] = labels[rows].int()
         self.offered += len(labels)
+        return added | chosen
 
 
 def _stored(images: Tensor, raw: bool | None) -> Tensor:

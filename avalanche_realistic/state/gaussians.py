@@ -1,32 +1,62 @@
 """One Gaussian of features for each class, learned in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from avalanche_realistic.messages import require_at_least, require_one_of
 from avalanche_realistic.ops import packed
 from avalanche_realistic.ops.moments import merge_moments
 from avalanche_realistic.ops.precision import to_float64
 from avalanche_realistic.state.declarations import Stateful
 
 _MOST_WAITING = 1024
+# A whole matrix, its diagonal, or the diagonal and so many principal directions.
+Covariance = Literal["full", "diagonal"] | int
 
 
-def gaussian_bytes(width: int, diagonal: bool = False) -> int:
+def _rank(covariance: Covariance) -> int | None:
+    if isinstance(covariance, int):
+        require_at_least(0, covariance=covariance)
+        return covariance
+    require_one_of("covariance", covariance, ("full", "diagonal"))
+    return None if covariance == "full" else 0
+
+
+def check_covariance(covariance: Covariance) -> None:
+    """Refuse anything but ``"full"``, ``"diagonal"`` or a number of directions."""
+    _rank(covariance)
+
+
+def covariance_sizes(width: int) -> list[Covariance]:
+    """The forms of a covariance, in rising order of memory."""
+    return ["diagonal", *range(1, width // 2), "full"]
+
+
+def _factor_length(width: int, covariance: Covariance) -> int:
+    rank = _rank(covariance)
+    return packed.packed_length(width) if rank is None else width * (1 + min(rank, width))
+
+
+def gaussian_bytes(width: int, covariance: Covariance = "full") -> int:
     """The size of one class's mean and covariance factor."""
-    return 4 * (width + (width if diagonal else packed.packed_length(width)))
+    return 4 * (width + _factor_length(width, covariance))
 
 
 class ClassGaussians(Stateful):
-    """Holds each class's mean, and the Cholesky factor of its covariance as one triangle.
+    """Holds each class's mean, and a factor of its covariance.
 
     Call :meth:`add` with samples, then :meth:`settle`. A class that returns is merged with its
     earlier samples.
 
     :param jitter: This is added to the diagonal of the unbiased covariance.
-    :param diagonal: Keep only each feature's standard deviation, which takes far less memory.
+    :param covariance: ``"full"`` keeps the Cholesky factor, as one triangle. A number keeps so
+        many principal directions, and each feature's standard deviation outside them.
+        ``"diagonal"`` keeps only the standard deviations.
     """
 
     means: Tensor
@@ -36,13 +66,19 @@ class ClassGaussians(Stateful):
     waiting: list[list[Tensor]]
     unsettled: dict[int, tuple[int, Tensor, Tensor]]  # a count, a mean and a scatter matrix
 
-    def __init__(self, width: int, jitter: float = 1e-4, diagonal: bool = False) -> None:
+    def __init__(self, width: int, jitter: float = 1e-4, covariance: Covariance = "full") -> None:
         super().__init__()
-        self.width, self.jitter, self.diagonal = width, jitter, diagonal
-        triangles = torch.zeros(0, width if diagonal else packed.packed_length(width))
+        self.width, self.jitter, self.rank = width, jitter, _rank(covariance)
+        self.diagonal = self.rank == 0
+        triangles = torch.zeros(0, _factor_length(width, covariance))
         self.declare("feature", means=torch.zeros(0, width), triangles=triangles)
         self.declare("bookkeeping", classes=[], counts=[])
         self.declare("feature", lifetime="task", waiting=[], unsettled={})
+
+    def forget(self, classes: Container[int]) -> None:
+        """Let the next samples of these classes replace their settled ones, and not join them."""
+        held = zip(self.classes, self.counts, strict=True)
+        self.counts = [0 if label in classes else count for label, count in held]
 
     def add(self, features: Tensor, labels: Tensor) -> None:
         """Take samples. Sorting them by class makes a GPU wait, so they are sorted in bulk."""
@@ -56,7 +92,7 @@ class ClassGaussians(Stateful):
     def _moments(self, label: int, like: Tensor) -> tuple[int, Tensor, Tensor]:
         if label in self.unsettled:
             return self.unsettled[label]
-        if label not in self.classes:
+        if label not in self.classes or not self.counts[self.classes.index(label)]:
             return 0, like.new_zeros(self.width), 0 * self._identity(like)
         row = self.classes.index(label)
         count, mean = self.counts[row], to_float64(self.means[row])
@@ -84,21 +120,36 @@ class ClassGaussians(Stateful):
             self.means = F.pad(self.means, (0, 0, 0, len(new)))
             self.triangles = F.pad(self.triangles, (0, 0, 0, len(new)))
         for label, (count, mean, scatter) in self.unsettled.items():
-            spread = scatter / max(count - 1, 1) + self.jitter * self._identity(scatter)
-            factor = spread.sqrt() if self.diagonal else packed.pack(torch.linalg.cholesky(spread))
-            row = self.classes.index(label)
+            row, factor = self.classes.index(label), self._factorise(scatter / max(count - 1, 1))
             self.means[row], self.triangles[row] = mean.to(self.means), factor.to(self.means)
             self.counts[row] = count
         self.unsettled = {}
 
-    def factor(self, row: int) -> Tensor:
-        """The lower-triangular L of one class, whose covariance is L Lᵀ."""
-        triangle = self.triangles[row]
-        return triangle.diag() if self.diagonal else packed.unpack(triangle).tril_()
+    def _factorise(self, spread: Tensor) -> Tensor:
+        if self.diagonal:
+            return (spread + self.jitter).sqrt()
+        if self.rank is None:
+            return packed.pack(torch.linalg.cholesky(spread + self.jitter * self._identity(spread)))
+        variances, axes = torch.linalg.eigh(spread)
+        directions = (axes * variances.clamp(min=0).sqrt()).T[-self.rank :]
+        rest = (spread.diagonal() - directions.square().sum(0)).clamp(min=0)
+        return torch.cat([(rest + self.jitter).sqrt(), directions.flatten()])
 
-    def colour(self, row: int, noise: Tensor) -> Tensor:
-        """Give rows of standard normal noise the covariance of one class."""
-        return noise * self.triangles[row] if self.diagonal else noise @ self.factor(row).T
+    def factor(self, row: int) -> Tensor:
+        """An L of one class, whose covariance is L Lᵀ. In the full form it is lower-triangular."""
+        if self.rank is None:
+            return packed.unpack(self.triangles[row]).tril_()
+        parts = self.triangles[row].view(-1, self.width)
+        return torch.cat([parts[0].diag(), parts[1:].T], 1)
+
+    def deviations(self, row: int, count: int, generator: torch.Generator) -> Tensor:
+        """So many random rows with a mean of zero and the covariance of one class."""
+        stored = self.triangles[row]
+        normal = partial(torch.randn, generator=generator, device=stored.device, dtype=stored.dtype)
+        if self.rank is None:
+            return normal(count, self.width) @ self.factor(row).T
+        parts = stored.view(-1, self.width)
+        return normal(count, self.width) * parts[0] + normal(count, len(parts) - 1) @ parts[1:]
 
     def covariance(self, row: int) -> Tensor:
         """The covariance matrix of one class, in float64."""

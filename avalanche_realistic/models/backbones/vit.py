@@ -66,6 +66,19 @@ class TimmViT(TimmModel):
         tokens = self.execution.in_precision(self._tokens, images, edits, count, None, prompts)
         return self.module.fc_norm(tokens[:, :count].mean(1))
 
+    def block_outputs(self, images: Tensor, edits: Edits) -> Tensor:
+        """Batch x blocks x width: the class token after each block, without the final norm.
+
+        A model that has no class token gives the mean of its tokens.
+        """
+        read, outputs = 1 if self.module.has_class_token else None, []
+
+        def watch(index: int, tokens: Tensor) -> None:
+            outputs.append(tokens[:, :read].mean(1))
+
+        last = self.execution.in_precision(self._tokens, images, edits, read, watch)
+        return torch.stack(outputs, 1).to(last.dtype)
+
     def _through_blocks(self, images: Tensor, edits: Edits, watch: Watcher | None) -> Tensor:
         read = 1 if self.module.global_pool == "token" else None
         return self.module.forward_head(self._tokens(images, edits, read, watch), pre_logits=True)

@@ -1,24 +1,31 @@
 """Classifier alignment: refitting the head on features drawn from a Gaussian of each class."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
-from functools import partial
-from typing import Literal
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avalanche_realistic.messages import require_at_least, require_one_of
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.ops.devices import constant
 from avalanche_realistic.plugins.core.addon import AddonPlugin
 from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.state.gaussians import ClassGaussians, gaussian_bytes
+from avalanche_realistic.state.gaussians import (
+    ClassGaussians,
+    Covariance,
+    check_covariance,
+    covariance_sizes,
+    gaussian_bytes,
+)
 from avalanche_realistic.strategy import Strategy
 
-_MOMENTUM, _WEIGHT_DECAY = 0.9, 5e-4
+_MOMENTUM = 0.9
 _OLDEST = 0.9  # ageing draws the means of old classes towards this share of their length
 _TEMPERATURE = 0.1  # of the normalised logits
 
@@ -32,44 +39,88 @@ def normalised(scores: Tensor, membership: Tensor) -> Tensor:
     return scores / (_TEMPERATURE * norms.mean(1, keepdim=True))
 
 
+def ageing_factor(task: int, tasks: int) -> float:
+    """κ = 0.9 + 0.1 (i + 1) / T for a class of task i, counted from 0, when T tasks are over."""
+    return _OLDEST + (1 - _OLDEST) * (task + 1) / tasks
+
+
+def ageing_factors(classes: Sequence[int], tasks: Sequence[list[int]]) -> list[float]:
+    """The :func:`ageing_factor` of each class, by the latest of the tasks that had it."""
+    latest = {label: number for number, labels in enumerate(tasks) for label in labels}
+    return [ageing_factor(latest.get(label, 0), len(tasks)) for label in classes]
+
+
+def _membership(classes: Sequence[int], tasks: Sequence[list[int]]) -> Tensor:
+    first = {label: number for number, labels in reversed([*enumerate(tasks)]) for label in labels}
+    owners = torch.tensor([first.get(label, 0) for label in classes])
+    return F.one_hot(owners.unique(return_inverse=True)[1])
+
+
 def align_head(
     head: LinearHead,
     gaussians: ClassGaussians,
-    ageing: Sequence[float],
+    tasks: Sequence[list[int]],
     *,
     epochs: int,
     lr: float,
     draws: int,
-    adjust: Callable[[Tensor], Tensor] | None = None,
-    seed: int = 0,
+    ageing: Sequence[float] | None = None,
+    normalise_logits: bool = False,
+    weight_decay: float = 5e-4,
+    period: int | None = None,
 ) -> None:
     """Train all rows of the head on features from N(κ_c μ_c, Σ_c), with SGD on a cosine schedule.
 
     Each epoch has ``draws`` fresh features of every class, in as many steps as there are classes.
+    The draws have a generator of their own, so training's are not disturbed.
 
-    :param ageing: The factor κ of each of the Gaussians' classes.
-    :param adjust: Changes the head's scores before the cross-entropy.
-    :param seed: The draws have a generator of their own, so training's are not disturbed.
+    :param tasks: The classes of each task so far.
+    :param ageing: The factor κ of each of the Gaussians' classes. By default it is 1.
+    :param normalise_logits: Take the cross-entropy of the :func:`normalised` scores.
+    :param period: The epochs in which the rate falls to zero, if they are not all.
     """
-    means = gaussians.means * constant(ageing, gaussians.means)[:, None]
+    means = gaussians.means * constant(ageing or [1], gaussians.means)[:, None]
     rows = head.rows_of(constant(gaussians.classes, means.long())).repeat_interleave(draws)
-    generator = torch.Generator(means.device).manual_seed(seed)
+    membership = _membership(head.classes, tasks).to(means)
+    generator = torch.Generator(means.device).manual_seed(len(tasks))
     head.end_task()
-    optimizer = torch.optim.SGD(head.parameters(), lr, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    optimizer = torch.optim.SGD(head.parameters(), lr, _MOMENTUM, weight_decay=weight_decay)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, period or epochs)
     features = means.new_empty(len(means), draws, means.shape[1])
     with torch.enable_grad():
         for _ in range(epochs):
-            for row, noise in enumerate(features.normal_(generator=generator)):
-                features[row] = means[row] + gaussians.colour(row, noise)
+            for row, mean in enumerate(means):
+                torch.add(mean, gaussians.deviations(row, draws, generator), out=features[row])
             order = torch.randperm(len(rows), generator=generator, device=means.device)
             for batch in order.split(draws):
-                scores = head.scores(features.flatten(0, 1)[batch])
+                scores = head.scores(features.flatten(0, 1).index_select(0, batch))
+                scores = normalised(scores, membership) if normalise_logits else scores
                 optimizer.zero_grad()
-                F.cross_entropy(adjust(scores) if adjust else scores, rows[batch]).backward()
+                F.cross_entropy(scores, rows[batch]).backward()
                 optimizer.step()
             schedule.step()
     head.zero_grad()
+
+
+class AlignedCopy:
+    """Looks after a model's ``aligned_head``, which predicts in place of the head that trains."""
+
+    def __init__(self, model: Classifier) -> None:
+        self.model = model
+        model.declare("parameter", aligned_head=deepcopy(model.head).requires_grad_(False))
+        self.withdraw()
+
+    def withdraw(self) -> None:
+        """Let the head itself predict, as it must while a task is trained."""
+        self.model.get_submodule("aligned_head").classes = []
+
+    @contextmanager
+    def refitting(self) -> Iterator[LinearHead]:
+        """Make the copy equal to the head, and let it learn for the length of a block."""
+        copy = cast(LinearHead, self.model.aligned_head)
+        copy.load_state_dict(self.model.head.state_dict())
+        yield copy.requires_grad_()
+        copy.requires_grad_(False)
 
 
 def _is_users(function: Callable[..., object]) -> bool:
@@ -85,7 +136,8 @@ class AlignmentPlugin(AddonPlugin):
     original. It suits methods whose features drift little, such as prompts and LoRA. Stores the
     Gaussians and the copy.
 
-    :param covariance: ``"full"`` is the paper's. ``"diagonal"`` is our variant for small budgets.
+    :param covariance: ``"full"`` is the paper's. Our variants for small budgets keep the
+        ``"diagonal"``, or that and a number of principal directions.
     :param epochs: The epochs of refitting.
     :param lr: Their learning rate.
     :param draws: The features drawn for each class in an epoch, which is also the batch size.
@@ -102,7 +154,7 @@ class AlignmentPlugin(AddonPlugin):
     def __init__(
         self,
         *,
-        covariance: Literal["full", "diagonal"] = "full",
+        covariance: Covariance = "full",
         epochs: int = 5,
         lr: float = 0.01,
         draws: int = 256,
@@ -111,18 +163,17 @@ class AlignmentPlugin(AddonPlugin):
         online: bool = False,
     ) -> None:
         super().__init__()
-        require_one_of("covariance", covariance, ("full", "diagonal"))
+        check_covariance(covariance)
         require_at_least(1, epochs=epochs, draws=draws)
         require_at_least(0, lr=lr)
         self.covariance, self.epochs, self.lr, self.draws = covariance, epochs, lr, draws
         self.ageing, self.normalise_logits, self.online = ageing, normalise_logits, online
 
-    def sizes(self, plan: Plan) -> list[str]:
-        return ["diagonal", "full"]
+    def sizes(self, plan: Plan) -> list[Covariance]:
+        return covariance_sizes(plan.width)
 
     def planned_bytes(self, plan: Plan) -> int:
-        one = gaussian_bytes(plan.width, diagonal=self.covariance == "diagonal")
-        return plan.classes * one + plan.head
+        return plan.classes * gaussian_bytes(plan.width, self.covariance) + plan.head
 
     def attach_to(self, method: MethodPlugin) -> None:
         head = method.model.head
@@ -138,17 +189,12 @@ class AlignmentPlugin(AddonPlugin):
                 f"{own[-1]} does not get its logits from Classifier.classify."
             )
         super().attach_to(method)
-        self.gaussians = ClassGaussians(head.width, diagonal=self.covariance == "diagonal")
+        self.gaussians = ClassGaussians(head.width, covariance=self.covariance)
         self.state.declare("feature", gaussians=self.gaussians)
-        method.model.declare("parameter", aligned_head=deepcopy(head).requires_grad_(False))
-        self._aligned.classes = []
-
-    @property
-    def _aligned(self) -> LinearHead:
-        return self.method.model.get_submodule("aligned_head")
+        self._copy = AlignedCopy(method.model)
 
     def begin(self, strategy: Strategy) -> None:
-        self._aligned.classes = []  # while a task is trained, the head itself predicts
+        self._copy.withdraw()
 
     resume = begin
 
@@ -164,28 +210,17 @@ class AlignmentPlugin(AddonPlugin):
                 for images, labels in method.batches(strategy):
                     self.gaussians.add(model.run(images, method.training.context).features, labels)
         self.gaussians.settle()
-        if method.task.number:
-            self._align([*method.task.earlier, method.classes])
-
-    def _align(self, tasks: list[list[int]]) -> None:
-        head, tasks = self._aligned, list(filter(None, tasks))
-        head.load_state_dict(self.method.model.head.state_dict())
-        first = {c: number for number, classes in reversed([*enumerate(tasks)]) for c in classes}
-        latest = {c: number for number, classes in enumerate(tasks) for c in classes}
-        recency = ((latest.get(c, 0) + 1) / len(tasks) for c in self.gaussians.classes)
-        ageing = [_OLDEST + (1 - _OLDEST) * share if self.ageing else 1.0 for share in recency]
-        owners = torch.tensor([first.get(c, 0) for c in head.classes]).unique(return_inverse=True)[
-            1
-        ]
-        membership = F.one_hot(owners).to(self.gaussians.means)
-        align_head(
-            head.requires_grad_(),
-            self.gaussians,
-            ageing,
-            epochs=self.epochs,
-            lr=self.lr,
-            draws=self.draws,
-            adjust=partial(normalised, membership=membership) if self.normalise_logits else None,
-            seed=len(tasks),
-        )
-        head.requires_grad_(False)
+        if not method.task.number:
+            return
+        tasks = [*filter(None, method.task.earlier), method.classes]
+        with self._copy.refitting() as head:
+            align_head(
+                head,
+                self.gaussians,
+                tasks,
+                epochs=self.epochs,
+                lr=self.lr,
+                draws=self.draws,
+                ageing=ageing_factors(self.gaussians.classes, tasks) if self.ageing else None,
+                normalise_logits=self.normalise_logits,
+            )

@@ -1,10 +1,11 @@
 """Keeping the user's optimizer in step with a model that grows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from avalanche_realistic.models.patching import overriding
 from avalanche_realistic.strategy import Strategy
 
 Parameters = Mapping[str, nn.Parameter]
@@ -27,6 +28,26 @@ def sync_optimizer(strategy: Strategy, parameters: Parameters) -> None:
     fastest = max(groups, key=lambda group: group["lr"])
     fastest["params"] += [p for p in parameters.values() if p not in present]
     strategy.optimized_param_id = dict(parameters)
+
+
+def step_slowly(
+    optimizer: torch.optim.Optimizer, parameters: Iterable[nn.Parameter], share: float
+) -> None:
+    """Update these parameters now, at no more than that share of the highest learning rate.
+
+    Their gradients are then dropped, so the optimizer's own step passes them over. Its groups
+    stay as the user made them, which schedulers rely on.
+    """
+    slow, groups = set(parameters), optimizer.param_groups
+    most = share * max(group["lr"] for group in groups)
+    own = [
+        group | {"params": [p for p in group["params"] if p in slow], "lr": min(group["lr"], most)}
+        for group in groups
+    ]
+    with overriding(vars(optimizer), param_groups=own):
+        optimizer.step()
+    for parameter in slow:
+        parameter.grad = None
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> OptimizerState:

@@ -93,7 +93,7 @@ class SchedulePlugin(SupervisedPlugin):
             epoch = (task.piece * epochs + epoch) // task.pieces
         self._scale(strategy, self.factor(epoch, epochs))
 
-    def before_update(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
+    def before_backward(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
         if self.shape == "warmup_cosine":
             steps = self.state.steps_of_a_piece  # the last piece may have fewer
             now = self._task.piece * steps + strategy.clock.train_exp_iterations

@@ -1,7 +1,6 @@
 """RanPAC: ridge regression on random projections of frozen features."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -11,61 +10,25 @@ from torch import Tensor, nn
 from avalanche_realistic.messages import require_at_least, require_one_of
 from avalanche_realistic.models.backbone import as_backbone, feature_width, require_vit
 from avalanche_realistic.models.backbones.vit import TimmViT
-from avalanche_realistic.models.classifier import Classifier, Output, PassContext
-from avalanche_realistic.models.heads import CosineHead
+from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.models.tuning import AdapterTuning, ScaleShiftTuning
 from avalanche_realistic.plugins.core.sizing import Plan, module_bytes
 from avalanche_realistic.plugins.core.stream import Streams
-from avalanche_realistic.plugins.frozen.base import FrozenPlugin
-from avalanche_realistic.plugins.frozen.ridge_head import RidgeHead
+from avalanche_realistic.plugins.frozen.first_task import FirstTaskPlugin, TunedClassifier
+from avalanche_realistic.plugins.frozen.ridge_head import RidgeHead, SearchState
 from avalanche_realistic.state.cache import FeatureCache
-from avalanche_realistic.state.declarations import GrowingModules, Stateful
 from avalanche_realistic.strategy import Strategy
 
 RIDGES = [10.0**exponent for exponent in range(-8, 9)]
 _UNSEARCHED_RIDGE = 1e4  # until a task has two samples to search on
 
 
-class TunedClassifier(Classifier[RidgeHead]):
-    """A frozen backbone with a small addition that is tuned once, and then fixed for good.
-
-    While the addition learns, a temporary cosine head stands in for the real one.
-    """
-
-    tuning: nn.Module
-    temporary: GrowingModules[CosineHead]
-
-    def __init__(self, backbone: nn.Module, head: RidgeHead, tuning: nn.Module) -> None:
-        super().__init__(backbone, head)
-        temporary = GrowingModules(partial(CosineHead, self.encoder.width))
-        self.declare("parameter", tuning=tuning, temporary=temporary)
-
-    def encode(self, view: Tensor) -> Tensor:
-        return self.tuning(self.encoder, view)
-
-    def encoder_parts(self) -> list[nn.Module]:
-        return [self.backbone, self.tuning]
-
-    def run(self, images: Tensor, context: PassContext) -> Output:
-        if not self.temporary:
-            return super().run(images, context)
-        view = self.prepare(images)
-        features = self.by_rows(lambda rows: self.encode(view[rows]), view, context)
-        return Output(self.temporary[0](features), features, view)
-
-
-class _SearchState(Stateful):
+class _SearchState(SearchState):
     seed: int
-    searched: Tensor
-    gathered: list[list[Tensor]]
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.declare("feature", lifetime="task", gathered=[])
 
 
-class RanPACPlugin(FrozenPlugin[Classifier[RidgeHead]]):
+class RanPACPlugin(FirstTaskPlugin[RidgeHead]):
     """RanPAC (McDonnell et al., NeurIPS 2023, arXiv:2307.02251).
 
     Tunes a small addition to a frozen ViT on the first task, with the strategy's optimizer
@@ -157,7 +120,7 @@ class RanPACPlugin(FrozenPlugin[Classifier[RidgeHead]]):
         sums = 2 * side * (side + 1) + 4 * side * plan.classes
         return tuning + sums + 4 * width * (size + early + searched) + 8 * early
 
-    def _make_head(self, width: int) -> RidgeHead:
+    def make_head(self, width: int) -> RidgeHead:
         ridge = _UNSEARCHED_RIDGE if self.ridge is None else self.ridge
         return RidgeHead(width, self.projection_size, ridge, self.state.seed, self.dual)
 
@@ -168,38 +131,17 @@ class RanPACPlugin(FrozenPlugin[Classifier[RidgeHead]]):
         )
         self.state.declare("feature", searched=torch.zeros(0, width))
         if self.tuning == "none":
-            return Classifier(backbone, self._make_head(width))
+            return Classifier(backbone, self.make_head(width))
         self.cache = FeatureCache()  # no other run has these weights, so the disk is no use
-        return TunedClassifier(backbone, self._make_head(width), self._make_tuning(backbone))
-
-    def takes_steps(self) -> bool:
-        return self.tuning != "none" and self.task.number == 0
-
-    def begin(self, strategy: Strategy) -> None:
-        if isinstance(self.model, TunedClassifier) and self.takes_steps():
-            self.model.temporary.grow().start_task(self.classes)
-
-    def resume(self, strategy: Strategy) -> None:
-        model = self.model
-        if isinstance(model, TunedClassifier) and self.takes_steps() and not model.temporary:
-            model.head = self._make_head(model.encoder.width)  # more tuning outdates its sums
-            model.head.start_task(self.classes)
-            self.begin(strategy)
+        return TunedClassifier(backbone, self.make_head(width), self._make_tuning(backbone))
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
         self.model.head.learn(features, labels)
         if self.ridge is None:
             self.state.gathered.append([features, labels])
 
-    def observe(self, strategy: Strategy) -> None:
-        if not self.takes_steps():
-            super().observe(strategy)
-
     def finish(self, strategy: Strategy) -> None:
-        if isinstance(self.model, TunedClassifier) and self.takes_steps():
-            self.model.temporary.clear()
-            for features, labels in self.features(strategy):
-                self.learn(features, labels)
+        super().finish(strategy)
         if self.state.gathered:
             features, labels = map(torch.cat, zip(*self.state.gathered, strict=True))
             generator = torch.Generator().manual_seed(self.state.seed)

@@ -9,6 +9,21 @@ from torch import Tensor
 
 from avalanche_realistic.models.heads import Head, by_class_id
 from avalanche_realistic.ops import packed, ridge
+from avalanche_realistic.state.declarations import Stateful
+
+
+class SearchState(Stateful):
+    """The features and labels of a task, on which the ridge is chosen when the task ends.
+
+    :ivar searched: An online run keeps the latest task's features, so that they are charged.
+    """
+
+    searched: Tensor
+    gathered: list[list[Tensor]]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("feature", lifetime="task", gathered=[])
 
 
 class RidgeHead(Head):

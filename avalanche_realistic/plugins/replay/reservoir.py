@@ -1,4 +1,4 @@
-"""What ER-ACE, ER-AML and OCM share: a buffer that only ever holds what has already streamed."""
+"""What the reservoir methods share: a buffer that holds only what has already streamed."""
 
 from typing import Any
 
@@ -34,10 +34,12 @@ class ReservoirPlugin(MethodPlugin[Classifier[LinearHead]]):
 
     :param memory_size: The images to store.
     :param replay_size: The most stored images in a step.
+    :cvar offers_every_epoch: Whether an image is offered again each time that it is trained on.
     """
 
     streams = Streams(no_boundaries=True)
     masks_other_tasks = suits_replay = suits_alignment = False
+    offers_every_epoch = False
     state_class: type[ReservoirState] = ReservoirState
     state: ReservoirState
 
@@ -62,7 +64,11 @@ class ReservoirPlugin(MethodPlugin[Classifier[LinearHead]]):
         """The cross-entropy of a batch from the buffer, over all classes seen."""
         return replay_loss(self.model, self.state.exemplars, self.replay_size, PassContext())
 
+    def offer(self, strategy: Strategy) -> dict[int, int]:
+        """Offer the step's batch. Returns the slots that were written, and their rows in it."""
+        images, raw = self.step_images(strategy), self.model.prepare.raw
+        return self.state.exemplars.offer(images, strategy.mb_y, raw, self.memory_size)
+
     def after_update(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
-        if self.is_first_pass(strategy):
-            images, raw = self.step_images(strategy), self.model.prepare.raw
-            self.state.exemplars.offer(images, strategy.mb_y, raw, self.memory_size)
+        if self.offers_every_epoch or self.is_first_pass(strategy):
+            self.offer(strategy)

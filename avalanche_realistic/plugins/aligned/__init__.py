@@ -1,0 +1,1 @@
+"""Methods that refit their head on Gaussians of each class's features."""

@@ -1,0 +1,138 @@
+"""FeCAM: Mahalanobis distances under each class's own correlation matrix."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_realistic.messages import require_at_least
+from avalanche_realistic.models.backbone import feature_width
+from avalanche_realistic.models.classifier import Classifier
+from avalanche_realistic.models.heads import Head, above_masked, by_class_id
+from avalanche_realistic.models.preprocess import Transforms
+from avalanche_realistic.plugins.core.sizing import Plan
+from avalanche_realistic.plugins.frozen.base import FrozenPlugin
+from avalanche_realistic.state.gaussians import (
+    ClassGaussians,
+    Covariance,
+    check_covariance,
+    covariance_sizes,
+    gaussian_bytes,
+)
+from avalanche_realistic.strategy import Strategy
+
+_JITTER = 1e-6  # makes a covariance definite, so that it can be stored; it is taken off again
+_NO_VARIANCE = 1e-11  # the rounding error that is left of the jitter is smaller
+_SINGULAR = 1e-6  # smaller eigenvalues of a correlation matrix are rounding errors
+
+
+def shrunk_correlation(covariance: Tensor, diagonal: float, off_diagonal: float) -> Tensor:
+    """The correlation matrix of S = Σ + γ₁v₁I + γ₂v₂(11ᵀ − I).
+
+    v₁ is the mean of Σ's diagonal, and v₂ that of its other nonzero entries. A class whose
+    images are all alike gets the identity.
+    """
+    identity, variances = torch.eye(len(covariance)).to(covariance), covariance.diagonal()
+    if variances.mean() < _NO_VARIANCE:
+        return identity
+    others = covariance - variances.diag()
+    shrunk = covariance + diagonal * variances.mean() * identity
+    shrunk += off_diagonal * others.sum() / others.count_nonzero().clamp(min=1) * (1 - identity)
+    deviations = shrunk.diagonal().clamp(min=_NO_VARIANCE).sqrt()
+    return shrunk / deviations / deviations[:, None]
+
+
+def whitener(correlation: Tensor) -> Tensor:
+    """A W for which W Wᵀ is the inverse, or the pseudo-inverse if there is none."""
+    factor, failed = torch.linalg.cholesky_ex(correlation, upper=True)
+    if not failed and factor.diagonal().min() ** 2 > len(factor) * _SINGULAR:
+        return torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=True)
+    values, axes = torch.linalg.eigh(correlation)
+    return axes * values.rsqrt().where(values.abs() > _SINGULAR, 0).nan_to_num()
+
+
+class FeCAMHead(Head):
+    """Minus the squared Mahalanobis distance of the normalised features from each class."""
+
+    whiteners: dict[int, Tensor] | None
+
+    def __init__(self, gaussians: ClassGaussians, shrinkage: tuple[float, float]) -> None:
+        super().__init__()
+        self.gaussians, self.shrinkage = gaussians, shrinkage
+        self.declare("cache", whiteners=None)
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        """Add samples. They count once the Gaussians have been settled."""
+        self.gaussians.add(F.normalize(features), labels)
+        for label in labels.unique().tolist() if self.whiteners else ():
+            (self.whiteners or {}).pop(label, None)
+
+    def _whitener(self, row: int) -> Tensor:
+        covariance = self.gaussians.covariance(row)
+        covariance.diagonal().sub_(_JITTER)
+        return whitener(shrunk_correlation(covariance, *self.shrinkage)).to(self.gaussians.means)
+
+    def forward(self, features: Tensor) -> Tensor:
+        self.whiteners = whiteners = self.whiteners or {}
+        classes, units = self.gaussians.classes, F.normalize(features)
+        distances = [units[:, :0]]
+        for row, (label, mean) in enumerate(zip(classes, self.gaussians.means, strict=True)):
+            if label not in whiteners:
+                whiteners[label] = self._whitener(row)
+            distances.append(((units - mean) @ whiteners[label]).square().sum(1, keepdim=True))
+        return by_class_id(above_masked(-torch.cat(distances, 1)), classes)
+
+
+class FeCAMPlugin(FrozenPlugin[Classifier[FeCAMHead]]):
+    """FeCAM (Goswami et al., NeurIPS 2023, arXiv:2309.14062), in its form for pretrained models.
+
+    Classes spread differently, so each gets its own metric. With x = f / ‖f‖, the prediction is
+    the class with the least (x − μ_c)ᵀ R_c⁻¹ (x − μ_c), where R_c is the correlation matrix of the
+    class's shrunk covariance. Reads each sample once and takes no gradient step. Stores each
+    class's mean and covariance factor.
+
+    :param shrinkage: γ₁, the multiple of the mean variance that is added to the diagonal.
+    :param off_diagonal_shrinkage: γ₂, the multiple of the mean covariance that is added to the
+        other entries. It may not exceed γ₁.
+    :param covariance: ``"full"`` is the paper's. Our variants for small budgets keep a number of
+        principal directions and the diagonal. The ``"diagonal"`` alone gives R = I.
+
+    >>> plugin = FeCAMPlugin(shrinkage=10, off_diagonal_shrinkage=10)
+    """
+
+    paper_transforms = Transforms("bilinear")
+    size_option = "covariance"
+
+    def __init__(
+        self,
+        *,
+        shrinkage: float = 1.0,
+        off_diagonal_shrinkage: float = 0.0,
+        covariance: Covariance = "full",
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        require_at_least(0, off_diagonal_shrinkage=off_diagonal_shrinkage)
+        require_at_least(off_diagonal_shrinkage, shrinkage=shrinkage)
+        check_covariance(covariance)
+        self.shrinkage, self.off_diagonal_shrinkage = shrinkage, off_diagonal_shrinkage
+        self.covariance = covariance
+
+    def sizes(self, plan: Plan) -> list[Covariance]:
+        return covariance_sizes(plan.width)
+
+    def planned_bytes(self, plan: Plan) -> int:
+        return plan.classes * gaussian_bytes(plan.width, self.covariance)
+
+    def build(self, backbone: nn.Module) -> Classifier[FeCAMHead]:
+        gaussians = ClassGaussians(feature_width(backbone), _JITTER, self.covariance)
+        shrinkage = self.shrinkage, self.off_diagonal_shrinkage
+        return Classifier(backbone, FeCAMHead(gaussians, shrinkage))
+
+    def learn(self, features: Tensor, labels: Tensor) -> None:
+        self.model.head.learn(features, labels)
+
+    def observe(self, strategy: Strategy) -> None:
+        super().observe(strategy)
+        self.model.head.gaussians.settle()
