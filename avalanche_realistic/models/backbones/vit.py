@@ -71,7 +71,7 @@ class TimmViT(TimmModel):
 
         A model that has no class token gives the mean of its tokens.
         """
-        read, outputs = 1 if self.module.has_class_token else None, []
+        read, outputs = None if self.module.cls_token is None else 1, []
 
         def watch(index: int, tokens: Tensor) -> None:
             outputs.append(tokens[:, :read].mean(1))

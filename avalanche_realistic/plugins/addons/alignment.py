@@ -112,7 +112,7 @@ class AlignedCopy:
 
     def withdraw(self) -> None:
         """Let the head itself predict, as it must while a task is trained."""
-        self.model.get_submodule("aligned_head").classes = []
+        cast(LinearHead, self.model.aligned_head).classes = []
 
     @contextmanager
     def refitting(self) -> Iterator[LinearHead]:

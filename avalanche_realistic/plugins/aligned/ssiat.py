@@ -42,7 +42,7 @@ class SemanticShift(Stateful):
         means, before, after = to_float64(means), to_float64(before), to_float64(after)
         weights = (-torch.cdist(means, before).square() / (2 * _BANDWIDTH**2)).exp() + _LEAST_WEIGHT
         parts = [weights.sum(1, keepdim=True), weights @ before, weights @ after, after.sum(0)]
-        self.sums = [old + new for old, new in zip(self.sums or [0] * 4, parts, strict=True)]
+        self.sums = list(map(torch.add, self.sums, parts)) if self.sums else parts
         self.count += len(after)
 
     def estimate(self, paired: bool = True) -> Tensor:
