@@ -238,9 +238,13 @@ class TaskTracker(Stateful):
         def fits(record: Record) -> bool:
             same_stream = record["count"] in (None, place.count) or place.count is None
             overlaps = not (classes and record["classes"]) or classes & set(record["classes"])
-            return record["position"] == place.position and same_stream and bool(overlaps)
+            return same_stream and bool(overlaps)
 
-        numbers = [number for number, record in enumerate(self.records) if fits(record)]
+        numbers = [
+            number
+            for number, record in enumerate(self.records)
+            if record["position"] == place.position and fits(record)
+        ]
         if place.count == 1:
             numbers = self._of_benchmark(numbers, benchmark, name, whole.dataset)
         if not numbers and place.count not in lengths and None not in lengths:

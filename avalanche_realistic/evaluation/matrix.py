@@ -1,9 +1,10 @@
 """The accuracy matrix, and every metric that follows from it."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 
 class Score(NamedTuple):
@@ -18,8 +19,7 @@ class Score(NamedTuple):
 def _mean(values: Iterable[float | None]) -> float | None:
     """The mean, or ``None`` if there is no value or one is unknown."""
     listed = list(values)
-    known = [value for value in listed if value is not None]
-    return fmean(known) if known and len(known) == len(listed) else None
+    return fmean(cast(list[float], listed)) if listed and None not in listed else None
 
 
 @dataclass
@@ -30,6 +30,7 @@ class AccuracyMatrix:
 
     :ivar is_shared: Whether all tasks have one test set, which is then the only column.
     :ivar untested: The tasks whose test experience is empty. They count towards no metric.
+    :ivar by_class: For each column of the present row, each class's id, test images and hits.
     """
 
     trained: list[int] = field(default_factory=list)
@@ -37,6 +38,7 @@ class AccuracyMatrix:
     scores_unseen: bool = False
     is_shared: bool = False
     untested: set[int] = field(default_factory=set)
+    by_class: dict[int, list[list[int]]] = field(default_factory=dict)
 
     @property
     def now(self) -> int:
@@ -52,32 +54,58 @@ class AccuracyMatrix:
         """R[row, task]. For a task not yet trained, the zero-shot accuracy within its classes."""
         if (score := self.scores.get((row, task))) is None:
             return None
-        if self.is_shared or task in self.trained[: row + 1]:
+        return self._cell(score, task in self.trained[: row + 1])
+
+    def _cell(self, score: Score, is_trained: bool) -> float | None:
+        if is_trained or self.is_shared:
             return score.accuracy
         return score.within_task if self.scores_unseen else None
 
+    def _first_rows(self) -> dict[int, int]:
+        return {task: row for row, task in reversed(list(enumerate(self.trained)))}
+
     def rows(self) -> list[list[float | None]]:
         """The matrix R, with ``None`` for what was not measured."""
-        tasks = range(max([-1, *self.untested, *(task for _, task in self.scores)]) + 1)
-        return [[self.accuracy(row, task) for task in tasks] for row in range(self.now + 1)]
+        width = max([-1, *self.untested, *(task for _, task in self.scores)]) + 1
+        rows: list[list[float | None]] = [[None] * width for _ in self.trained]
+        first = self._first_rows()
+        for (row, task), score in self.scores.items():
+            rows[row][task] = self._cell(score, first.get(task, row + 1) <= row)
+        return rows
 
     def mean_accuracy(self, row: int) -> float | None:
         """A_t: tasks weigh equally."""
-        return _mean(self.accuracy(row, task) for task in self.seen(row))
+        scores = (self.scores.get((row, task)) for task in self.seen(row))
+        return _mean([score and score.accuracy for score in scores])
+
+    def group_accuracies(self, groups: Mapping[str, Sequence[int]]) -> dict[str, float | None]:
+        """The present accuracy on the seen classes of each group. Classes weigh equally."""
+        columns = self.seen(self.now)
+        images: Counter[int] = Counter()
+        hits: Counter[int] = Counter()
+        for column in columns if self.by_class.keys() >= set(columns) else ():
+            for label, count, right in self.by_class[column]:
+                images[label] += count
+                hits[label] += right
+        return {
+            f"{name}_accuracy": _mean(hits[c] / images[c] for c in classes if c in images)
+            for name, classes in groups.items()
+        }
 
     def _change(self, task: int, since: Iterable[int]) -> float | None:
-        """The accuracy now, minus the best of the given rows."""
-        then, last = [self.accuracy(row, task) for row in since], self.accuracy(self.now, task)
+        """The accuracy now, minus the best of the given rows, which follow the task's training."""
+        then, last = [self.scores.get((row, task)) for row in since], self.accuracy(self.now, task)
         if last is None or not then or None in then:
             return None
-        return last - max(value for value in then if value is not None)
+        return last - max(filter(None, then)).accuracy
 
     def per_task(
         self, reference: Sequence[float] | None = None
     ) -> dict[str, dict[int, float | None]]:
         """The present value of each metric, for each task that it is defined on."""
         seen = [] if self.is_shared else self.seen(self.now)
-        first = {task: self.trained.index(task) for task in seen}
+        rows = self._first_rows()
+        first = {task: rows[task] for task in seen}
         old = [task for task in seen if first[task] < self.now]
         unseen = [task for row, task in self.scores if row == self.now and task not in first]
         unseen = [] if self.is_shared else unseen

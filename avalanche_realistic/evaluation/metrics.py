@@ -1,8 +1,9 @@
 """The accuracy matrix as an Avalanche metric."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,23 +12,31 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from torch import Tensor
 
-from avalanche_realistic.benchmarks.experiences import classes_of, stream_name
+from avalanche_realistic.benchmarks.experiences import benchmark_of, classes_of, stream_name
 from avalanche_realistic.benchmarks.tasks import Record, TaskTracker, known_task
+from avalanche_realistic.evaluation.anytime import AnytimeAccuracy, Curve
 from avalanche_realistic.evaluation.matrix import AccuracyMatrix, Score
 from avalanche_realistic.evaluation.observer import retract
 from avalanche_realistic.evaluation.table import Table
 from avalanche_realistic.ops.devices import to_device
-from avalanche_realistic.strategy import Strategy
+from avalanche_realistic.strategy import Experience, Strategy
 
 
-def continual_metrics(reference: Sequence[float] | None = None) -> list["ContinualMetrics"]:
+def continual_metrics(
+    reference: Sequence[float] | None = None,
+    *,
+    every: int | None = None,
+    stream: Iterable[Experience] | str = "test",
+) -> list["ContinualMetrics"]:
     """Accuracy, forgetting, transfer and task discrimination, all from one evaluation pass.
 
     Evaluate every task seen so far after each experience. ``docs/metrics.md`` has the names.
 
     :param reference: A jointly trained model's accuracy on each task, to report intransigence.
+    :param every: Also measure anytime accuracy during training, every so many images.
+    :param stream: The experiences that this is measured on, or the name of their stream.
     """
-    return [ContinualMetrics(reference)]
+    return [ContinualMetrics(reference, None if every is None else AnytimeAccuracy(every, stream))]
 
 
 def count_hits(logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
@@ -50,11 +59,14 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
     A metric that was logged before, and cannot be computed now, is logged as NaN.
 
     :ivar evaluated: The streams of the latest evaluation.
+    :ivar class_groups: The head, middle and tail classes, if the benchmark is long-tailed.
     """
 
-    def __init__(self, reference: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, reference: Sequence[float] | None = None, anytime: AnytimeAccuracy | None = None
+    ) -> None:
         super().__init__()
-        self.reference = reference
+        self.reference, self.anytime = reference, anytime
         self.reset()
 
     def reset(self) -> None:
@@ -63,6 +75,10 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
         self.matrices: dict[str, AccuracyMatrix] = {}
         self.evaluated: set[str] = set()
         self._logged: dict[str, set[str]] = {}
+        self.class_groups: dict[str, list[int]] = {}
+        self._points_logged = 0
+        if self.anytime:
+            self.anytime.curve = Curve(every=self.anytime.every, images=0, classes=[], points=[])
 
     def result(self) -> dict[str, AccuracyMatrix]:
         return self.matrices
@@ -74,7 +90,13 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
             for name, m in self.matrices.items()
         }
         logged = {stream: sorted(names) for stream, names in self._logged.items()}
-        return {"tasks": deepcopy(self.tasks.records), "streams": streams, "logged": logged}
+        state = {
+            "tasks": self.tasks.records,
+            "by class": {name: list(m.by_class.items()) for name, m in self.matrices.items()},
+            "class groups": self.class_groups,
+            "anytime": self.anytime and self.anytime.curve,
+        }
+        return deepcopy(state) | {"streams": streams, "logged": logged}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore :meth:`state_dict`, also from format version 1."""
@@ -92,12 +114,22 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
             self.matrices[name] = AccuracyMatrix(
                 self.trained, scores, unseen, is_shared, {*untested}
             )
+            self.matrices[name].by_class = dict(state.get("by class", {}).get(name, ()))
+        self.class_groups = state.get("class groups", {})
+        if (
+            self.anytime
+            and (curve := state.get("anytime"))
+            and curve["every"] == self.anytime.every
+        ):
+            self.anytime.curve, self._points_logged = deepcopy(curve), len(curve["points"])
 
     def start_after(self, tasks: list[Record]) -> None:
         """Begin anew with a model that has learned these tasks, at unknown scores."""
         self.reset()
         self.tasks.records = deepcopy(tasks)
         self.trained += [record["column"] for record in tasks]
+        if self.anytime and tasks:
+            self.anytime.curve = None
 
     def before_training_exp(self, strategy: Strategy) -> None:
         self._task = self.tasks.start(strategy.experience)
@@ -106,12 +138,37 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
             if self.reference is not None and column >= len(self.reference):
                 raise ValueError(f"The reference has no accuracy for the task {column}.")
         for matrix in self.matrices.values():  # scores of this row predate the coming training
+            matrix.by_class = {}
             if not self._task.begins:
                 matrix.scores = {k: s for k, s in matrix.scores.items() if k[0] != matrix.now}
         retract(strategy, (name for names in self._logged.values() for name in names))
+        self.class_groups = getattr(benchmark_of(strategy.experience), "class_groups", None) or {}
+        if self.anytime:
+            self.anytime.start(strategy, is_new=not self._task.repeated)
 
-    def after_training_exp(self, strategy: Strategy) -> None:
+    def after_training_iteration(self, strategy: Strategy) -> list[MetricValue]:
+        if self.anytime:
+            self.anytime.step(strategy)
+        return self._new_points()
+
+    def after_training_exp(self, strategy: Strategy) -> list[MetricValue]:
         self.tasks.end(self._task)
+        if self.anytime:
+            self.anytime.end(strategy)
+        return self._new_points()
+
+    def _new_points(self) -> list[MetricValue]:
+        """Each new checkpoint's accuracy and the mean so far, at the number of images seen."""
+        if not (self.anytime and self.anytime.curve):
+            return []
+        points, values = self.anytime.curve["points"], []
+        for place in range(self._points_logged, len(points)):
+            scores = [math.nan if score is None else score for _, score in points[: place + 1]]
+            for name, value in (("curve", scores[-1]), ("accuracy", fmean(scores))):
+                key = f"anytime_{name}/eval_phase/{self.anytime.name}_stream"
+                values.append(MetricValue(self, key, value, points[place][0]))
+        self._points_logged = len(points)
+        return values
 
     def before_eval(self, strategy: Strategy) -> None:
         self.evaluated = set()
@@ -135,8 +192,11 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
         if (column := self._tested.column) is None:
             return
         if self._tested.is_shared != matrix.is_shared:  # the columns would mean something else
-            matrix.scores, matrix.is_shared = {}, self._tested.is_shared
-        counts = self._counts.cpu().double()
+            matrix.scores, matrix.by_class, matrix.is_shared = {}, {}, self._tested.is_shared
+        counts = self._counts.cpu()
+        rows = torch.cat([self._classes[:, None], counts[:, :2]], 1).tolist()
+        matrix.by_class[column] = [row for row in rows if row[1]] if self.class_groups else []
+        counts = counts.double()
         if not len(counts := counts[counts[:, 0] > 0]):
             matrix.untested.add(column)
             return
@@ -147,10 +207,15 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
             right / samples, within / samples, discrimination, int(samples)
         )
 
+    def summary(self, stream: str) -> dict[str, float | None]:
+        """The present value of each metric of a stream's evaluations, as a mean over tasks."""
+        matrix = self.matrices.get(stream) or AccuracyMatrix(self.trained)
+        return matrix.summary(self.reference) | matrix.group_accuracies(self.class_groups)
+
     def _values(self, stream: str) -> dict[str, float | Table | None]:
         matrix, where = self.matrices[stream], f"eval_phase/{stream}_stream"
         values: dict[str, float | Table | None] = {
-            f"{name}/{where}": mean for name, mean in matrix.summary(self.reference).items()
+            f"{name}/{where}": mean for name, mean in self.summary(stream).items()
         }
         for name, tasks in matrix.per_task(self.reference).items():
             values |= {f"{name}/{where}/Exp{task:03}": v for task, v in tasks.items()}

@@ -22,6 +22,8 @@ from avalanche_realistic.evaluation.table import Table
 class WandBLogger(BaseLogger):
     """Logs the strategy's settings, and every metric against the number of experiences trained.
 
+    Anytime accuracy is plotted against the number of images seen.
+
     Each logger has a run of its own, which ends with :meth:`close` or with the program. Under a
     W&B sweep agent, or wherever ``WANDB_RUN_ID`` is set, all loggers share the run that was
     assigned, and one that the program has started itself is left open.
@@ -59,6 +61,11 @@ class WandBLogger(BaseLogger):
         self._row: dict[str, object] = {}
 
     def log_single_metric(self, name: str, value: object, x_plot: int) -> None:
+        if name.startswith("anytime_"):  # their step is the number of images seen
+            with _harmless():
+                self.run.define_metric(name, step_metric="images")
+                self.run.log({"images": x_plot, name: value})
+            return
         if name in self._row:
             self._flush()
         if (converted := _loggable(value)) is not None:

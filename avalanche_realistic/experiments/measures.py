@@ -36,6 +36,10 @@ MEASURES = {
     "last": Measure("Last %", "last_accuracy"),
     "average": Measure("Average %", "average_accuracy"),
     "anytime": Measure("Anytime %", "anytime_accuracy"),
+    **{
+        name: Measure(f"{name.title()} %", f"{name}_accuracy")
+        for name in ("head", "middle", "tail")
+    },
     "forgetting": Measure("Forgetting %", "forgetting", sign=-1),
     "discrimination": Measure("Discrimination %", "across_task_discrimination"),
     "memory": Measure("MB", "memory.total_bytes", 1e6, 2, -1),

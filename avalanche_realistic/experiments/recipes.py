@@ -151,7 +151,7 @@ def request_of(settings: Settings) -> Plain | None:
 
 def mark_protocol(settings: Settings, protocol: Settings | None) -> None:
     """Record whether the run is the experiment that its published score came from."""
-    free = dict.fromkeys(("seed", "label", "evaluate"))
+    free = dict.fromkeys(("seed", "label", "evaluate", "evaluate_every"))
     same = (
         protocol is not None
         and protocol.data == settings.data

@@ -36,8 +36,11 @@ _NO_OPTIONS = ("seed", "cache", "device", "train_mb_size", "train_epochs", "eval
 def scores(metrics: ContinualMetrics, stream: str) -> Plain:
     """Return the accuracy matrix of a stream, and every metric that follows from it."""
     matrix = metrics.matrices.get(stream) or AccuracyMatrix(metrics.trained)
+    anytime = metrics.anytime if metrics.anytime and metrics.anytime.name == stream else None
     return {
-        **matrix.summary(metrics.reference),
+        **metrics.summary(stream),
+        "anytime_accuracy": anytime and anytime.mean,
+        "anytime_curve": anytime.curve["points"] if anytime and anytime.curve else None,
         "accuracy_matrix": matrix.rows(),
         "accuracy_after_task": list(map(matrix.mean_accuracy, range(matrix.now + 1))),
     }
@@ -143,6 +146,7 @@ def write_run(
     values: Plain = {"method": type(strategy).__name__, "label": label, "seed": seed}
     values |= {"epochs": strategy.train_epochs, "batch_size": strategy.train_mb_size}
     values |= {"eval_batch_size": strategy.eval_mb_size, "data": ["own data"]}
+    values["evaluate_every"] = metrics.anytime and metrics.anytime.every
     values["backbone"] = weights_name(network) or type(network).__name__
     values["options"] = {type(learner).__name__: _arguments(learner) for learner in learners}
     values["options"]["training images"] = sum(len(task.dataset) for task in tasks)

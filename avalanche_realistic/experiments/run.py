@@ -13,7 +13,7 @@ from torch import nn
 from avalanche_realistic.benchmarks import Benchmark, loader_workers
 from avalanche_realistic.evaluation import ComputeBudgetPlugin, MemoryBudgetPlugin, WandBLogger
 from avalanche_realistic.evaluation.compute import peak_memory_bytes
-from avalanche_realistic.evaluation.metrics import ContinualMetrics
+from avalanche_realistic.evaluation.metrics import ContinualMetrics, continual_metrics
 from avalanche_realistic.evaluation.reads import ReadWatcher
 from avalanche_realistic.experiments import assemble, identity, processes, results
 from avalanche_realistic.experiments.figure import draw
@@ -46,7 +46,9 @@ def run(
     method = assemble.make_method(settings)
     device = assemble.choose_device(settings.device)
     benchmark = assemble.make_tasks(settings)
-    metrics = ContinualMetrics(_reference(settings, benchmark))
+    (metrics,) = continual_metrics(
+        _reference(settings, benchmark), every=settings.evaluate_every, stream=settings.evaluate_on
+    )
     backbone = assemble.make_backbone(settings)
     weights = identity.weights_digest(settings, backbone)
     now = method.identity(settings, benchmark.content_digest, weights)

@@ -39,6 +39,7 @@ class Settings:
     :param optimizer: The name of a torch optimizer and its arguments, such as --optimizer.lr 0.01.
     :param schedule: SchedulePlugin's arguments, or PatiencePlugin's with --schedule.shape patience.
     :param evaluate: After each task, or only after the final one.
+    :param evaluate_every: Measure anytime accuracy every so many training images.
     :param evaluate_on: The test images, or the validation images, to choose settings on.
     :param reference: The folder of a `joint` run on the same tasks, to report intransigence.
     :param published: A recipe's published scores and their source.
@@ -87,6 +88,7 @@ class Settings:
     optimizer: Plain = field(default_factory=lambda: {"name": "Adam", "lr": 1e-3})
     schedule: Plain = field(default_factory=lambda: {"shape": "constant"})
     evaluate: Literal["each", "final"] = "each"
+    evaluate_every: int | None = None
     evaluate_on: Literal["test", "valid"] = "test"
     reference: str | None = None
     published: Plain = field(default_factory=dict)
@@ -121,7 +123,7 @@ class Settings:
         if not self.data:
             raise ValueError("A run needs --data, such as --data digits. `list` shows the names.")
         counts = ["experiences", "image_size", "epochs", "batch_size", "eval_batch_size"]
-        counts += ["stop_after", "threads"]
+        counts += ["stop_after", "threads", "evaluate_every"]
         require_at_least(1, **{name: getattr(self, name) for name in counts})
         require_at_least(
             0,

@@ -1,7 +1,7 @@
 """The report's figures, as PDF for papers and PNG for the page."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import matplotlib
@@ -16,8 +16,10 @@ from avalanche_realistic.experiments.report.comparisons import reproductions
 from avalanche_realistic.experiments.report.groups import Group, Study
 from avalanche_realistic.experiments.report.labels import Point, name_line_ends, name_points
 from avalanche_realistic.experiments.report.tables import PUBLISHED
+from avalanche_realistic.experiments.settings import Plain
 from avalanche_realistic.files import replacing
 
+Reader = Callable[[Plain], list[Sequence[float | None]]]
 _STYLE = {
     "text.parse_math": False,  # a label is text, whatever it holds
     "pdf.fonttype": 42,
@@ -122,9 +124,24 @@ def _scatter(study: Study, x: Measure, y: Measure) -> Figure | None:
     return figure
 
 
-def _curves(study: Study) -> Figure | None:
-    """Plot the accuracy on all tasks so far after each task, in a band of one deviation."""
-    known = [g for g in study.groups if None not in g.results[0]["accuracy_after_task"]]
+def _over_tasks(result: Plain) -> list[Sequence[float | None]]:
+    return list(enumerate(result["accuracy_after_task"], 1))
+
+
+def _over_images(result: Plain) -> list[Sequence[float | None]]:
+    return result.get("anytime_curve") or []
+
+
+def _seeds_curves(group: Group, read: Reader) -> np.ndarray:
+    """Stack the seeds' points, as far as all of them reach: seeds x points x (step, accuracy)."""
+    curves = list(map(read, group.results))
+    return np.array([curve[: min(map(len, curves))] for curve in curves], dtype=float)
+
+
+def _curves(study: Study, read: Reader, steps: str, classes: str) -> Figure | None:
+    """Plot a curve of accuracies, in a band of one deviation."""
+    stacks = ((group, _seeds_curves(group, read)) for group in study.groups)
+    known = [group for group, stack in stacks if stack.size and not np.isnan(stack).any()]
     if not known:
         return None
     room = 0.3 + 0.068 * max(len(_label(group)) for group in known)  # inches, for the names
@@ -137,15 +154,16 @@ def _curves(study: Study) -> Figure | None:
         axes.set_position((left / width, 0.5 / height, 3.6 / width, 1 - 0.8 / height))
         ends = []
         for group in groups:
-            curves = 100 * np.array([r["accuracy_after_task"] for r in group.results], dtype=float)
-            tasks, mean = np.arange(1, curves.shape[1] + 1), curves.mean(0)
+            stack = _seeds_curves(group, read)
+            tasks, curves = stack[..., 0].mean(0), 100 * stack[..., 1]
+            mean = curves.mean(0)
             spread, colour = curves.std(0, ddof=int(len(curves) > 1)), _colour(study, group)
             axes.plot(tasks, mean, ".-", color=colour, linewidth=1.2)
             band = np.clip([mean - spread, mean + spread], 0, 100)
             axes.fill_between(tasks, *band, color=colour, alpha=0.12, lw=0)
             ends.append(Point(tasks[-1], mean[-1], _label(group), colour))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        axes.set(xlabel="Tasks trained", ylabel="Accuracy on the tasks so far, %")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        axes.set(xlabel=steps, ylabel=f"Accuracy on the {classes} so far, %")
         named.append((axes, ends))
     for axes, ends in named:
         name_line_ends(axes, ends)
@@ -175,8 +193,10 @@ def _shift(study: Study) -> Figure | None:
     return figure
 
 
-def _matrices(study: Study) -> Figure:
-    groups = study.groups[:_MOST_MATRICES]
+def _matrices(study: Study) -> Figure | None:
+    groups = [group for group in study.groups if group.by_seed(_LAST.path)][:_MOST_MATRICES]
+    if not groups:
+        return None
     columns = min(5, len(groups))
     rows = math.ceil(len(groups) / columns)
     width, height = 1.9 * columns + 1.1, 2.1 * rows
@@ -221,7 +241,8 @@ def _published(studies: list[Study]) -> Figure | None:
 def _of_study(study: Study) -> Iterator[tuple[str, str, Figure | None]]:
     memory, forgetting = MEASURES["memory"]._replace(title="Memory, MB"), MEASURES["forgetting"]
     telling = MEASURES["discrimination"]._replace(title="Across-task discrimination, %")
-    yield "curves", "Accuracy over the tasks", _curves(study)
+    yield "curves", "Accuracy over the tasks", _curves(study, _over_tasks, "Tasks trained", "tasks")
+    yield "anytime", "Anytime accuracy", _curves(study, _over_images, "Images seen", "classes")
     yield "memory", "Accuracy against memory, with the Pareto front", _scatter(study, memory, _LAST)
     yield (
         "compute",

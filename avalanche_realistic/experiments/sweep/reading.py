@@ -10,7 +10,7 @@ from pathlib import Path
 
 from avalanche_realistic.experiments import assemble, identity, recipes
 from avalanche_realistic.experiments.measures import Layout
-from avalanche_realistic.experiments.settings import Plain, Settings
+from avalanche_realistic.experiments.settings import Plain, Settings, nested
 from avalanche_realistic.experiments.signatures import parse_arguments
 from avalanche_realistic.experiments.sweep.jobs import Job, Stages, Verifier, placed
 from avalanche_realistic.experiments.sweep.search import Search, Tuning
@@ -18,6 +18,8 @@ from avalanche_realistic.experiments.sweep.space import Space
 from avalanche_realistic.messages import require_one_of
 
 _AXES = {"data": "data", "settings": "setting", "budgets": "memory_budget", "seeds": "seed"}
+_STREAM_AXES = ("imbalance", "tail", "repeats", "disjoint", "blurry", "shots")  # of the benchmark
+_AXES |= {name: f"benchmark.{name}" for name in _STREAM_AXES}
 _KEYS = ("common", "methods", "search", "tuning", "slurm", "report", *_AXES)
 _MOST_RUNS = 10_000
 
@@ -57,13 +59,14 @@ def read_sweep(name_or_path: str, out: Path, **given: object) -> Sweep:
         require_one_of("key of a sweep", key, _KEYS)
     flags, common = recipes.as_settings(given), recipes.as_settings(written.get("common", {}))
     common.setdefault("wandb_group", out.resolve().name)
-    axes = {_AXES[key]: written[key] for key in _AXES if key in written and _AXES[key] not in flags}
+    fixed = identity.flatten(flags)
+    axes = {_AXES[key]: written[key] for key in _AXES if key in written and _AXES[key] not in fixed}
     for key, listed in {"methods": written.get("methods"), **axes}.items():
         if not isinstance(listed, list) or not listed:
             raise ValueError(f"A sweep needs a list of {key}, such as [a, b], but has {listed!r}.")
     _limit(len(written["methods"]) * prod(map(len, axes.values())))
     layers = {
-        name: [recipes.as_settings(v if isinstance(v, dict) else {name: v}) for v in values]
+        name: [recipes.as_settings(v if isinstance(v, dict) else nested({name: v})) for v in values]
         for name, values in axes.items()
     }
     seeds = layers.pop("seed", [{}])
@@ -74,7 +77,7 @@ def read_sweep(name_or_path: str, out: Path, **given: object) -> Sweep:
         own = {k: v for k, v in entry.items() if k not in ("search", "tuning")}
         values = reduce(recipes.merge, [common, own, *point])
         space = Space.read(entry.get("search", written.get("search", {})) or {})
-        for key in identity.flatten(flags):
+        for key in fixed:
             space.dimensions.pop(key, None)
         if not space.dimensions:
             sweep.runs += [placed(_resolve(recipes.merge(values, s), flags), out) for s in seeds]

@@ -20,7 +20,7 @@ _FIRST_CUT = 2  # forgetting shows only from the second task on
 # These say what is being measured, so no search may choose them.
 _FIXED = (
     "method data setting experiences stop_after per_class benchmark seed memory_budget "
-    "compute_budget evaluate evaluate_on label out"
+    "compute_budget evaluate evaluate_every evaluate_on label out"
 ).split()
 
 
@@ -39,7 +39,7 @@ class Tuning:
     """
 
     validation: float | None = None
-    goal: Literal["last_accuracy", "average_accuracy"] = "last_accuracy"
+    goal: Literal["last_accuracy", "average_accuracy", "anytime_accuracy"] = "last_accuracy"
     tasks: int | None = None
     trials: int | None = None
     sampler: Sampler = "tpe"
@@ -74,6 +74,8 @@ class Search:
                 "A search over a range needs a budget, such as `tuning: {trials: 20}`."
             )
         self.base = recipes.resolve(**recipes.merge(self.values, {"seed": 0}))
+        if tuning.goal == "anytime_accuracy" and not self.base.evaluate_every:
+            raise ValueError("To search for anytime accuracy, set evaluate_every.")
         self.name = Path(str(placed(self.base, self.out).out)).name.replace("-seed0-", "-")
         self.winner: Plain | None = None
         self._jobs: dict[str, Job] = {}
@@ -95,6 +97,7 @@ class Search:
 
     def _trial(self, point: Plain, tasks: int | None) -> Job:
         if (key := repr((point, tasks))) not in self._jobs:
+            goal = self.tuning.goal
             if (share := self.tuning.validation) is None:
                 share = self.base.benchmark.get("validation") or _VALIDATION
             settings = self.settings(
@@ -102,7 +105,8 @@ class Search:
                 seed=self.seeds[0],
                 benchmark={"validation": share},
                 evaluate_on="valid",
-                evaluate="final" if self.tuning.goal == "last_accuracy" else "each",
+                evaluate="each" if goal == "average_accuracy" else "final",
+                evaluate_every=self.base.evaluate_every if goal == "anytime_accuracy" else None,
                 stop_after=tasks,
                 reference=None,
                 count_flops=False,
@@ -125,6 +129,8 @@ class Search:
         if (folder / LOST).exists():
             return entry | {"score": None, "lost": read_json(folder / LOST)["reason"], "tasks": 0}
         result = read_json(folder / "result.json")
+        if result[self.tuning.goal] is None:
+            raise ValueError(f"{folder} has no {self.tuning.goal}. Lower evaluate_every.")
         learned = len(result["accuracy_after_task"])
         is_whole = learned == len(result["task_classes"])
         return entry | {"score": result[self.tuning.goal], "tasks": learned, "whole": is_whole}

@@ -1,14 +1,15 @@
 """A method's way through Avalanche's evaluation loop."""
 
-import random
 from contextlib import ExitStack
+from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
-from torch import Tensor
+from avalanche.training import Naive
+from torch import Tensor, nn
 
 from avalanche_realistic.benchmarks.experiences import classes_of
+from avalanche_realistic.evaluation.anytime import keeping_generators
 from avalanche_realistic.models import parallel, passes
 from avalanche_realistic.models.heads import by_class_id, widened
 from avalanche_realistic.models.passes import PassContext
@@ -16,6 +17,7 @@ from avalanche_realistic.ops.devices import indices
 from avalanche_realistic.plugins.core import health
 from avalanche_realistic.plugins.core.criterion import least_width
 from avalanche_realistic.plugins.core.loaders import speed_up_loader
+from avalanche_realistic.plugins.core.preview import Preview
 from avalanche_realistic.plugins.core.stream import TestTask
 from avalanche_realistic.strategy import Strategy
 
@@ -36,12 +38,13 @@ class Testing:
     def start(self, strategy: Strategy) -> None:
         """Begin an evaluation."""
         self._context, self._generators = PassContext(self.method.cache, shared=True), ExitStack()
-        device = strategy.device
-        devices = [] if device.type in ("cpu", "meta") else [device]
-        kind = device.type if devices else "cpu"
-        self._generators.enter_context(torch.random.fork_rng(devices, device_type=kind))
-        self._generators.callback(random.setstate, random.getstate())
-        self._generators.callback(np.random.set_state, np.random.get_state())
+        self._generators.enter_context(keeping_generators(strategy.device))
+        if type(strategy) is Naive and "model_adaptation" not in vars(strategy):
+            # Avalanche would walk the whole model twice for each test experience, to grow heads
+            # that our models never have and to move weights that are in place.
+            strategy.model.to(strategy.device)
+            vars(strategy)["model_adaptation"] = partial(_adapted_for_training, strategy)
+            self._generators.callback(vars(strategy).pop, "model_adaptation")
 
     def start_experience(self, strategy: Strategy) -> None:
         """Choose the loader, and find what a task-aware run may know."""
@@ -89,3 +92,23 @@ class Testing:
         """End the evaluation."""
         self._context = PassContext()
         self._generators.close()
+
+    def copy(self) -> "MethodPlugin":
+        """Copy the method with all that it has learned. A frozen backbone is shared."""
+        method = self.method
+        shared: list[object] = [method.cache, self._context, method.training.context]
+        if method.model.frozen:
+            backbone = method.model.backbone
+            shared += [*backbone.modules(), *backbone.parameters(), *backbone.buffers()]
+        return deepcopy(method, {id(part): part for part in shared})
+
+    def preview(self) -> Preview:
+        """Begin to follow an experience on which the method takes no gradient step."""
+        return Preview(self.method, self.copy())
+
+
+def _adapted_for_training(strategy: Naive, model: nn.Module | None = None) -> nn.Module:
+    """Skip Avalanche's adaptation of the model while it is being evaluated."""
+    if strategy.is_training or model is not None:
+        return Naive.model_adaptation(strategy, model)
+    return strategy.model
