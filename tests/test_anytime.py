@@ -239,13 +239,18 @@ def test_a_run_without_test_images_has_no_score_and_no_error(command, capsys):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", ["DER", "SCR", "GDumb"])
+@pytest.mark.parametrize("name", ["DER", "GDumb"])
 def test_avalanches_strategies_get_a_curve_too(command, monkeypatch, name):
     monkeypatch.setattr(running, "draw", lambda *_: None)
     command = [*command, *f"--method avalanche.training:{name} --batch-size 4 --out".split()]
     assert main([*command, "a"]) == main([*command, "b", "--evaluate-every", "4"]) == 0
     assert len(result("b")["anytime_curve"]) == 10
     assert result("a")["accuracy_matrix"] == result("b")["accuracy_matrix"]
+
+
+def test_a_strategy_that_cannot_predict_during_a_task_is_refused(command, capsys):
+    assert main([*command, *"--method avalanche.training:SCR --evaluate-every 4".split()]) == 2
+    assert "no anytime accuracy" in capsys.readouterr().err
 
 
 def test_a_streams_options_are_axes_of_a_sweep():

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypedDict
 
 import numpy as np
 import torch
+from avalanche.models import NCMClassifier
 from torch import Tensor, nn
 
 from avalanche_realistic.benchmarks.batches import Batches
@@ -81,6 +82,11 @@ class AnytimeAccuracy:
         benchmark, method = benchmark_of(strategy.experience), _method(strategy)
         if getattr(benchmark, "task_aware", False) or getattr(method, "task_aware", False):
             raise ValueError("Anytime accuracy chooses among all classes, so it is not task-aware.")
+        if isinstance(getattr(strategy.model, "eval_classifier", None), NCMClassifier):
+            raise ValueError(
+                f"{type(strategy).__name__} cannot predict a task's classes until after it has "
+                "ended, so it has no anytime accuracy."
+            )
         if self._given:
             self._tests = self._given
         elif benchmark is not None and self.name in benchmark.streams:
