@@ -173,6 +173,16 @@ PROJECTION = {"horizon": 10, "batch_statistics": True}
 # One batch holds a task and all exemplars, so their order does not matter.
 REHEARSAL = {"options": {"memory_size": 12}, "epochs": 4, "batch_size": 64}
 RESERVOIR = {"options": {"replay_size": 10}, "epochs": 1, "batch_size": 6}
+ADAPTERS = Case("", vit, DECAY, {"adapter_rank": 4}, {"shape": "cosine"}, ("*.down.weight",))
+# Later sets start as copies of the first. Seven epochs of alignment go past TUNA's period.
+SETS = ADAPTERS._replace(
+    options={"adapter_rank": 16, "alignment_epochs": 7}, starts=("sets.0.*.down.weight",)
+)
+
+
+def variant(case, plugin, **options):
+    return case._replace(plugin=plugin, options=case.options | options)
+
 
 CASES = {
     "coda_prompt": CODA,
@@ -191,6 +201,26 @@ CASES = {
         {"projection_size": 40, "adapter_rank": 4, "seed": 0},
         {"shape": "cosine"},
         ("*.down.weight",),
+    ),
+    "aper": variant(ADAPTERS, "APERPlugin"),
+    "ease": variant(ADAPTERS, "EASEPlugin"),
+    "ssiat": variant(ADAPTERS, "SSIATPlugin", margin=0.1, later_epochs=2)._replace(
+        optimizer=partial(DECAY, lr=0.01)
+    ),
+    "mos": variant(SETS, "MOSPlugin", merging="paper"),
+    "mos_as_coded": variant(SETS, "MOSPlugin", merging="code"),
+    "tuna": variant(SETS, "TUNAPlugin", partner="universal"),
+    "tuna_as_coded": variant(SETS, "TUNAPlugin", partner="newest", orthogonality=1.0, ageing=True),
+    "slca": Case(
+        "SLCAPlugin", vit, partial(DECAY, lr=0.01), {}, {"shape": "steps", "milestones": [2]}
+    ),
+    "fecam": Case("FeCAMPlugin", vit, MOMENTUM),
+    "fecam_off_diagonal": Case(
+        "FeCAMPlugin", vit, MOMENTUM, {"shrinkage": 10, "off_diagonal_shrinkage": 10}
+    ),
+    "layup": Case("LayUPPlugin", vit, MOMENTUM, {"layers": 3, "tuning": "none"}),
+    "layup_adapter": variant(ADAPTERS, "LayUPPlugin", layers=3, tuning="adapter")._replace(
+        optimizer=partial(AdamW, lr=0.003, weight_decay=5e-4)
     ),
     "moe_adapter": MOE,
     "moe_adapter_five_experts": MOE._replace(options={**MOE.options, "experts": 5}),
@@ -217,6 +247,10 @@ CASES = {
         cnn,
         DECAY,
         **REHEARSAL | {"options": {"memory_size": 60, "held_out": 0.34}, "tasks": 2},
+    ),
+    "er": Case("ERPlugin", cnn, partial(SGD, lr=0.02), {"replay_size": 10}),
+    "derpp": Case(
+        "DERPlusPlusPlugin", cnn, partial(SGD, lr=0.02), {"replay_size": 10, "n_classes": 9}
     ),
     "er_ace": Case("ERACEPlugin", cnn, partial(SGD, lr=0.02), **RESERVOIR),
     "er_aml": Case("ERAMLPlugin", cnn_without_batch_norm, partial(SGD, lr=0.02), **RESERVOIR),
@@ -247,7 +281,10 @@ class Watcher(SupervisedPlugin):
             if key in self.started:
                 continue
             self.started.add(key)
-            if fnmatchcase(name, HEAD):
+            if fnmatchcase(name, HEAD) and "n_classes" in self.case.options:
+                if not self.task:  # DER++ has all its rows from the start
+                    self.start(name, parameter)
+            elif fnmatchcase(name, HEAD):
                 if not (self.case.plugin == "LUCIRPlugin" and self.task):  # it imprints its rows
                     self.start(name, parameter[-CLASSES_PER_TASK:])
             elif any(fnmatchcase(name, pattern) for pattern in self.case.starts):

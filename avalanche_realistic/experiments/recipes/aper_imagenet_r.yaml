@@ -1,0 +1,14 @@
+method: aper
+data: [imagenet_r_pilot]
+experiences: 40
+benchmark: {class_order: 1993}
+backbone: vit_base_patch16_224.augreg_in21k
+batch_size: 24
+optimizer: {name: SGD, lr: 0.05, weight_decay: 0.005}
+options:
+  initialization: paper
+  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
+published:
+  last_accuracy: 0.6373
+  average_accuracy: 0.719
+  source: The log of Zhou et al., IJCV 2024, in zhoudw-zdw/RevisitingCIL
