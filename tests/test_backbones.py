@@ -16,6 +16,7 @@ from tiny_backbones import EVAS, save_siglip, save_timm, tiny_eva, tiny_transfor
 from torch.testing import assert_close
 
 from avalanche_realistic import plugins
+from avalanche_realistic.evaluation import measure_memory
 from avalanche_realistic.models.backbone import (
     BlockEdit,
     as_backbone,
@@ -106,6 +107,43 @@ def test_lora_on_an_eva_equals_pefts_merge(make, kind):
     assert (found - tiny_eva(kind)(view)).abs().max() > 1e-3
 
 
+def test_checkpointing_and_bfloat16_work_on_an_eva():
+    model, images = tiny_eva("dinov3 token"), probe_images()
+    prefix = torch.randn(len(images), 2, 32, requires_grad=True)
+
+    def gradient(**execution):
+        backbone = as_backbone(model, plugins.Execution(**execution))
+        features = backbone.features(images, {0: BlockEdit(prefix)})
+        return torch.autograd.grad(features[:, 0].sum(), prefix)[0].flatten()
+
+    assert_close(gradient(checkpointing=True), gradient())
+    assert torch.cosine_similarity(gradient(precision="bfloat16"), gradient(), dim=0) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("family", "make"),
+    [
+        ("eva", plugins.SDLoRAPlugin),
+        ("eva", plugins.InfLoRAPlugin),
+        ("eva", plugins.StrataPlugin),
+        ("transformers", plugins.RanPACPlugin),
+        ("transformers", plugins.NCMPlugin),
+        ("siglip", plugins.MoEAdapterPlugin),
+        ("siglip", plugins.StrataPlugin),
+    ],
+)
+def test_a_memory_budget_holds_on_each_family(family, make):
+    if family == "siglip":
+        save_siglip("saved")
+        backbone = create_backbone("saved")
+    else:
+        backbone = tiny_eva("unfused") if family == "eva" else tiny_transformers("dinov2")[0]
+    plugin, benchmark = make(), colour_benchmark(TASKS, train=4)
+    plugins.fit_to_budget(plugin, backbone, benchmark, 0.03)
+    (strategy := naive(backbone, plugin)).train(benchmark.train_stream)
+    assert 0 < measure_memory(strategy).total_bytes <= 30_000
+
+
 def test_ranpac_takes_a_convnext_by_default():
     backbone = timm.create_model("test_convnext", num_classes=0)
     backbone.pretrained_cfg["input_size"] = (3, 32, 32)
@@ -189,7 +227,7 @@ def test_the_image_size_holds_for_folders_and_the_hub(prefix, monkeypatch):
 
 def test_the_image_size_holds_for_a_model_that_takes_any():
     with torch.device("meta"):
-        model = create_backbone("vit_small_patch16_dinov3", 96, pretrained=False)
+        model = create_backbone("vit_5b_patch16_sapiens2", 96, pretrained=False)
     assert as_backbone(model).input_spec.size == (96, 96)
 
 
@@ -270,8 +308,7 @@ def test_a_transformers_model_gets_what_its_processor_gives(kind, by_name):
     _, expected = save_transformers(kind, PROCESSORS[kind])
     backbone = create_backbone("saved") if by_name else AutoModel.from_pretrained("saved")
     model = trained(backbone, plugins.NCMPlugin())
-    pixels = np.random.RandomState(0).randint(60, 200, (1, 1, 3), dtype=np.uint8)
-    pixels = np.tile(pixels, (40, 40, 1))
+    pixels = np.random.RandomState(0).randint(60, 200, (40, 40, 3), dtype=np.uint8)
     view = model.prepare(torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255)
     theirs = AutoImageProcessor.from_pretrained("saved")(
         Image.fromarray(pixels), return_tensors="pt"

@@ -254,7 +254,8 @@ def check(settings: Settings) -> None:
 def make_backbone(settings: Settings) -> nn.Module:
     """Build the run's backbone from its seed, and load its weights."""
     seed_stage(settings.seed, 0)
-    return create_backbone(settings.backbone, settings.image_size, settings.pretrained)
+    name, size = settings.backbone, settings.image_size
+    return create_backbone(name, size, settings.pretrained, settings.weights)
 
 
 def _loop(settings: Settings) -> Plain:

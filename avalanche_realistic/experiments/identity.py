@@ -7,6 +7,7 @@ by what it holds, not by how it is spelled.
 
 import hashlib
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,11 @@ INCIDENTAL = (
     *("compile", "gradient_checkpointing", "root", "download", "cache", "checkpoint_every"),
     *("wandb", "wandb_group", "out", "count_flops"),
 )
-_CONTENTS = {"data": "data content", "weights": "pretrained weights", "code": "the method's code"}
+_CONTENTS = {
+    "data": "data content",
+    "weights": "pretrained weights",
+    "code": "the backbone's or the method's code",
+}
 
 
 def deciding(settings: Settings, leaks: bool = False) -> Plain:
@@ -44,22 +49,30 @@ def deciding(settings: Settings, leaks: bool = False) -> Plain:
 
 
 def weights_digest(settings: Settings, backbone: "nn.Module") -> str | None:
-    """Hash an untrained backbone's pretrained weights. Random ones follow from the seed."""
+    """Hash an untrained backbone's given weights, and how its images are prepared.
+
+    Random weights follow from the seed, so they are left out and seeds can be averaged.
+    """
+    from avalanche_realistic.models.backbone import as_backbone
+    from avalanche_realistic.models.backbones.weights import WeightsFile
     from avalanche_realistic.models.nets import NETS
     from avalanche_realistic.state.tensor_file import checksum
 
-    if not settings.pretrained or settings.backbone in NETS:
+    name, tensors = settings.backbone, backbone.state_dict()
+    if not settings.weights and (not settings.pretrained or name in NETS):
         return None
-    tensors = backbone.state_dict()
-    if settings.image_size:  # position embeddings are then interpolated, which machines round apart
-        tensors = {name: tensor for name, tensor in tensors.items() if "pos" not in name}
-    config = getattr(backbone, "pretrained_cfg", {})
-    return checksum(tensors, json.dumps([config.get("mean"), config.get("std")]))
+    if settings.image_size:  # position embeddings are interpolated, which machines round apart
+        stored = WeightsFile(settings.weights).tensors_for(backbone) if settings.weights else {}
+        tensors = {key: tensor for key, tensor in tensors.items() if "pos" not in key}
+        tensors |= {key: tensor for key, tensor in stored.items() if "pos" in key}
+    return checksum(tensors, json.dumps(asdict(as_backbone(backbone).input_spec)))
 
 
 def users_code(settings: Settings) -> str | None:
-    """Hash the code of the method and of the add-ons, where those are a user's own."""
-    return " ".join(filter(None, map(code_digest, (settings.method, *settings.addons)))) or None
+    """Hash the code of the method, the add-ons and the backbone, where those are a user's own."""
+
+    names = settings.method, *settings.addons
+    return " ".join(filter(None, map(code_digest, names))) or None
 
 
 def of_run(settings: Settings, *, leaks: bool, data: str, weights: str | None) -> Plain:

@@ -36,8 +36,30 @@ def resolve(settings: Settings) -> Settings:
     return settings if written is None else recipes.combine(written, request, _method)
 
 
+def _with_real_backbone(settings: Settings) -> Settings:
+    """That version ignored some image sizes, and some open_clip weights' activation."""
+    from avalanche_realistic.models.backbones import clip_names, hub, timm_models
+    from avalanche_realistic.models.nets import NETS
+
+    name = settings.backbone
+    if timm_models.is_timm_name(name) or name.startswith((hub.HUB, hub.FOLDER)):
+        if settings.image_size is None or timm_models.takes_size_by_name(name):
+            return settings
+        is_timms = timm_models.is_timm_name(name) or hub.library_of(name) == "timm"
+        was_ignored = is_timms and timm_models.states_its_size(name)
+        return replace(settings, image_size=None) if was_ignored else settings
+    if (
+        name not in NETS
+        and clip_names.is_open_clip_name(name)
+        and clip_names.tag_adds_quick_gelu(name)
+    ):
+        name = name.removesuffix(clip_names.PLAIN_GELU) + clip_names.PLAIN_GELU
+    return replace(settings, backbone=name)
+
+
 def with_options(settings: Settings) -> Settings:
-    """Fill in the options that were not set, with that version's defaults."""
+    """Fill in that version's default options, and name the backbone that it really built."""
+    settings = _with_real_backbone(settings)
     defaults = _defaults()["methods"].get(settings.method, {}).get("options", {})
     return replace(settings, options=recipes.merge(defaults, settings.options))
 
@@ -50,7 +72,7 @@ def changes(recorded: Plain, settings: Settings) -> list[str]:
 
 def folder_hash(settings: Settings) -> str | None:
     """Return how that version's folder for the same command ended, if it knew the command."""
-    if settings.addons or settings.stop_after or settings.as_published:
+    if settings.addons or settings.stop_after or settings.as_published or settings.weights:
         return None
     values = resolve(settings).as_plain()
     return short_hash({key: values[key] for key in _RECORDED})

@@ -1,7 +1,7 @@
 """From a benchmark's batch to a backbone's input."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -23,8 +23,10 @@ Interpolation = Literal["bilinear", "bicubic"]
 class Transforms:
     """How raw images are resized, augmented and normalised.
 
-    :param interpolation: How test images are resized.
-    :param crop: Test images are resized to ``size / crop``, then centre-cropped.
+    :param interpolation: How test images are resized. By default, as the image processor of a
+        transformers model does, and for other backbones bicubic.
+    :param crop: Test images are resized to ``size / crop``, then centre-cropped. By default,
+        as that processor does, and for other backbones 1.
     :param scale: The range of area of a random resized crop in training, or ``None``.
     :param crop_interpolation: How that random crop is resized.
     :param pad: Shift training images by up to so many pixels, filling with black.
@@ -33,8 +35,8 @@ class Transforms:
     :param std: What each channel is then divided by. It has the same default.
     """
 
-    interpolation: Interpolation = "bicubic"
-    crop: float = 1.0
+    interpolation: Interpolation | None = None
+    crop: float | None = None
     scale: tuple[float, float] | None = None
     crop_interpolation: Interpolation = "bilinear"
     pad: int = 0
@@ -43,11 +45,11 @@ class Transforms:
     std: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
-        for mode in (self.interpolation, self.crop_interpolation):
+        for mode in (self.interpolation or "bicubic", self.crop_interpolation):
             require_one_of("interpolation", mode, ("bilinear", "bicubic"))
         require_at_least(0, pad=self.pad)
         low, high = self.scale or (1, 1)
-        if not (0 < self.crop <= 1 and 0 < low <= high <= 1):
+        if not ((self.crop is None or 0 < self.crop <= 1) and 0 < low <= high <= 1):
             raise ValueError(f"crop and scale are shares above 0 and up to 1, but got {self}.")
 
     def for_testing(self) -> "Transforms":
@@ -72,7 +74,10 @@ class Preprocessor(Stateful):
 
     def __init__(self, spec: InputSpec, transforms: Transforms, preprocess: Preprocess) -> None:
         super().__init__()
-        self.spec, self.transforms = spec, transforms
+        self.spec = spec
+        self.interpolation = transforms.interpolation or spec.interpolation
+        self.crop = transforms.crop or spec.crop
+        self.transforms = replace(transforms, interpolation=self.interpolation, crop=self.crop)
         self.custom = preprocess if callable(preprocess) else None
         self.is_users = preprocess not in ("auto", "raw")
         raw = None if preprocess == "auto" else preprocess == "raw"
@@ -143,7 +148,7 @@ class Preprocessor(Stateful):
         elif images.shape[1] == 3 and self.spec.channels == 1:
             images = images.mean(1, keepdim=True)
         if not raw:
-            return ops.resize(images, size, t.interpolation)
+            return ops.resize(images, size, self.interpolation)
         if augment and t.flip:
             images = ops.random_flip(images)
         if augment and t.pad:
@@ -152,7 +157,7 @@ class Preprocessor(Stateful):
             boxes = ops.draw_boxes(len(images), own_size, t.scale, images.device)
             images = ops.resized_crops(images, boxes, size, t.crop_interpolation)
         else:
-            images = ops.resize(images, size, t.interpolation, t.crop)
+            images = ops.resize(images, size, self.interpolation, self.crop)
         return self._normalise(images.clamp(0, 1))  # bicubic overshoots
 
     def _normalise(self, images: Tensor) -> Tensor:

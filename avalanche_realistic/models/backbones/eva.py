@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from avalanche_realistic.models.backbones.attention import attend
 from avalanche_realistic.models.backbones.base import BlockEdit
-from avalanche_realistic.models.backbones.vit import TimmViT, is_stock
+from avalanche_realistic.models.backbones.vit import TimmViT, is_standard
 from avalanche_realistic.models.patching import call_as
 
 
@@ -18,13 +18,7 @@ class TimmEva(TimmViT):
     @staticmethod
     def fits(module: nn.Module) -> bool:
         """Whether the module computes exactly what timm's ``Eva`` does."""
-        return (
-            isinstance(module, Eva)
-            and is_stock(module, Eva, step="forward_features")
-            and is_stock(module, Eva, step="forward_head")
-            and all(is_stock(block, EvaBlock, EvaBlockPostNorm) for block in module.blocks)
-            and all(is_stock(block.attn, EvaAttention, AttentionRope) for block in module.blocks)
-        )
+        return is_standard(module, Eva, [EvaBlock, EvaBlockPostNorm], [EvaAttention, AttentionRope])
 
     def _embed(self, images: Tensor) -> tuple[Tensor, list[Tensor | None]]:
         x, rotation = self.module._pos_embed(self.module.patch_embed(images))

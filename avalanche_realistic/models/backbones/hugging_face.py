@@ -4,6 +4,7 @@ transformers is optional and slow to import, so it is loaded only once one of it
 """
 
 import inspect
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
@@ -98,7 +99,9 @@ def _spec_of(processor: Any, channels: int | None) -> InputSpec:
     crop = 1.0
     if getattr(processor, "do_center_crop", False) and processor.do_resize:
         side = processor.size.get("shortest_edge") or processor.size.get("height")
-        crop = min(1.0, height / (side + 1e-6)) if side != height else 1.0
+        crop = min(1.0, height / side)
+        if int(height / crop) < side:  # resizing rounds down, which must not lose a pixel
+            crop = math.nextafter(crop, 0)
     elif getattr(processor, "crop_pct", None) and height < 384:  # ConvNeXt's rule
         crop = processor.crop_pct
     is_bilinear = getattr(processor, "resample", None) == Image.Resampling.BILINEAR

@@ -24,6 +24,18 @@ def is_stock(part: nn.Module, *kinds: type, step: str = "forward") -> bool:
     return any(function is getattr(kind, step) for kind in kinds)
 
 
+def is_standard(model: nn.Module, kind: type, blocks: list[type], attentions: list[type]) -> bool:
+    """Whether a model computes what timm's class ``kind`` does, with these kinds of parts."""
+    return (
+        isinstance(model, kind)
+        and all(is_stock(model, kind, step=step) for step in ("forward_features", "forward_head"))
+        and all(
+            is_stock(block, *blocks) and is_stock(block.get_submodule("attn"), *attentions)
+            for block in model.get_submodule("blocks").children()
+        )
+    )
+
+
 class TimmViT(TimmModel):
     """A timm ``VisionTransformer`` with standard blocks, which takes prompts, LoRA and adapters."""
 
@@ -32,12 +44,7 @@ class TimmViT(TimmModel):
     @staticmethod
     def fits(module: nn.Module) -> bool:
         """Whether the module computes exactly what timm's standard ViT does."""
-        return (
-            isinstance(module, VisionTransformer)
-            and is_stock(module, VisionTransformer, step="forward_features")
-            and is_stock(module, VisionTransformer, step="forward_head")
-            and all(is_stock(b, Block) and is_stock(b.attn, Attention) for b in module.blocks)
-        )
+        return is_standard(module, VisionTransformer, [Block], [Attention])
 
     @cached_property
     def stages(self) -> list[Stage]:
