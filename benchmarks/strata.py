@@ -28,7 +28,7 @@ from avalanche_realistic.models.backbone import as_backbone, create_backbone
 from avalanche_realistic.models.preprocess import Preprocessor
 from avalanche_realistic.ops.sketch import sketch
 from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, width_within
-from avalanche_realistic.plugins.frozen.strata import read_strata, sketch_strata
+from avalanche_realistic.plugins.frozen.strata_model import read_strata, sketch_strata
 
 BUDGETS = (1, 4, 16, 64)
 RANPAC_BUDGETS = (4, 16, 64, None)  # it needs over 2 MB

@@ -13,7 +13,7 @@ from avalanche_realistic.models.backbone import as_backbone
 from avalanche_realistic.ops.sketch import sketch
 from avalanche_realistic.plugins import StrataPlugin
 from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, width_within
-from avalanche_realistic.plugins.frozen.strata import Strata, pooled
+from avalanche_realistic.plugins.frozen.strata_model import Strata, pooled
 
 
 def plain_discriminant(features, labels, queries, shrinkage):

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,16 +16,27 @@ from avalanche_realistic.ops.ridge import solve_stably
 NARROWEST, WIDEST = 8, 32_768
 
 
-def discriminant_bytes(width: int, classes: int) -> int:
-    """The scatter matrix, and each class's mean, weights, bias and count."""
-    return 4 * packed.packed_length(width) + classes * (8 * width + 12)
+class Statistics(NamedTuple):
+    """The packed within-class scatter matrix, and each class's mean and count."""
+
+    scatter: Tensor
+    means: Tensor
+    counts: Tensor
 
 
-def width_within(budget_mb: float, classes: int) -> int:
+def discriminant_bytes(width: int, classes: int, reserve: int = 0) -> int:
+    """The size of the scatter matrix, and of each class's mean, weights, bias and count.
+
+    :param reserve: Further bytes for each class, which its method holds outside the head.
+    """
+    return 4 * packed.packed_length(width) + classes * (8 * width + 12 + reserve)
+
+
+def width_within(budget_mb: float, classes: int, reserve: int = 0) -> int:
     """The most features that a head for so many classes can keep within the budget."""
 
     def megabytes(width: int) -> float:
-        return discriminant_bytes(width, classes) / 1e6
+        return discriminant_bytes(width, classes, reserve) / 1e6
 
     if budget_mb < megabytes(NARROWEST):
         raise ValueError(
@@ -43,6 +55,8 @@ class DiscriminantHead(Head):
     To make room for new classes it drops its last features. What remains is exactly what a head
     that began so narrow would hold.
 
+    :param reserve: So many bytes of the budget are left free for each class.
+    :cvar blur: A further ridge for the covariance, as a share of its mean variance.
     :ivar stale: Whether the weights lag behind the statistics. Predictions then use a cached solve.
     """
 
@@ -52,10 +66,11 @@ class DiscriminantHead(Head):
     weights: Tensor
     stale: bool
     solved: Tensor | None
+    blur = 0.0
 
-    def __init__(self, budget_mb: float, shrinkage: float) -> None:
+    def __init__(self, budget_mb: float, shrinkage: float, reserve: int = 0) -> None:
         super().__init__()
-        self.budget_mb, self.shrinkage = budget_mb, shrinkage
+        self.budget_mb, self.shrinkage, self.reserve = budget_mb, shrinkage, reserve
         counts = torch.zeros(0, dtype=torch.int64)
         self.declare("feature", scatter=torch.zeros(0), means=torch.zeros(0, 0), counts=counts)
         self.declare("parameter", weights=torch.zeros(0, 1))
@@ -64,11 +79,11 @@ class DiscriminantHead(Head):
 
     def start_task(self, classes: Sequence[int]) -> None:
         """Only check that the classes will fit. Each is added with its first sample."""
-        width_within(self.budget_mb, len({*self.classes, *classes}))
+        width_within(self.budget_mb, len({*self.classes, *classes}), self.reserve)
 
     def _make_room(self, classes: Sequence[int], offered: int) -> None:
         count, held = len({*self.classes, *classes}), self.means.shape[1]
-        width = min(held or offered, width_within(self.budget_mb, count))
+        width = min(held or offered, width_within(self.budget_mb, count, self.reserve))
         if not (new := self.add_classes(classes)):
             return
         if not held:
@@ -81,24 +96,33 @@ class DiscriminantHead(Head):
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
         """Merge the rows' means and scatter with those so far, without subtracting large sums."""
-        classes, places, counts = labels.unique(return_inverse=True, return_counts=True)
-        self._make_room(classes.tolist(), features.shape[1])
-        features, rows = features[:, : self.means.shape[1]].to(self.means), self.rows_of(classes)
-        merged = merge_moments(self.means[rows], self.counts[rows], features, places)
-        packed.add_gram(self.scatter, merged.deviations)
-        self.means[rows] = merged.means
-        self.counts[rows] += counts
+        self._make_room(labels.tolist(), features.shape[1])
+        self._merge(Statistics(self.scatter, self.means, self.counts), features, labels)
         self.stale, self.solved = True, None
+
+    def _merge(self, into: Statistics, features: Tensor, labels: Tensor) -> None:
+        classes, places, counts = labels.unique(return_inverse=True, return_counts=True)
+        features, rows = features[:, : self.means.shape[1]].to(self.means), self.rows_of(classes)
+        merged = merge_moments(into.means[rows], into.counts[rows], features, places)
+        packed.add_gram(into.scatter, merged.deviations)
+        into.means[rows] = merged.means
+        into.counts[rows] += counts
+
+    def statistics(self) -> Statistics:
+        """The statistics of all samples so far."""
+        return Statistics(self.scatter, self.means, self.counts)
 
     @torch.no_grad()
     def _present_weights(self) -> Tensor:
         """Row c is Σ⁻¹(μ_c − μ) at unit length in the whitened space, with its bias."""
         if self.stale and self.solved is None:
-            samples, centre = int(self.counts.sum()), self.means.mean(0)
+            scatter, means, counts = self.statistics()
+            samples, centre = int(counts.sum()), means.mean(0)
             # One imagined sample of unit variance keeps this above 0 while classes have one image.
-            spread = (packed.trace(self.scatter) + len(centre)) / samples
-            offsets = self.means - centre
-            slopes = samples * solve_stably(self.scatter, offsets.T, self.shrinkage * spread).T
+            spread = (packed.trace(scatter) + len(centre)) / samples
+            ridge = (self.shrinkage + self.blur * samples / len(centre)) * spread
+            offsets = means - centre
+            slopes = samples * solve_stably(scatter, offsets.T, ridge).T
             slopes /= (slopes * offsets).sum(1, keepdim=True).clamp(min=1e-30).sqrt()
             biases = -(slopes * centre).sum(1, keepdim=True)
             self.solved = torch.cat([slopes, biases], 1).to(self.weights)

@@ -1,19 +1,14 @@
 """Strata: one pass, no stored images, any budget, any order."""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, Literal, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_realistic.messages import require_at_least
-from avalanche_realistic.models.backbone import Backbone
-from avalanche_realistic.models.classifier import Classifier
-from avalanche_realistic.models.execution import full_precision
-from avalanche_realistic.ops.sketch import sketch
+from avalanche_realistic.messages import require_at_least, require_one_of
 from avalanche_realistic.plugins.core.sizing import Plan
 from avalanche_realistic.plugins.frozen.base import FrozenPlugin
 from avalanche_realistic.plugins.frozen.discriminant import (
@@ -23,99 +18,46 @@ from avalanche_realistic.plugins.frozen.discriminant import (
     discriminant_bytes,
     width_within,
 )
+from avalanche_realistic.plugins.frozen.drifting_head import DriftingHead
+from avalanche_realistic.plugins.frozen.strata_adapting import (
+    AdaptedClassifier,
+    adapting_budgets,
+    divide_budget,
+    learn_adapting,
+)
+from avalanche_realistic.plugins.frozen.strata_model import Strata, StrataClassifier
+from avalanche_realistic.plugins.frozen.strata_tuning import (
+    STEP_IMAGES,
+    AdapterLearner,
+    tuned_layers,
+)
 from avalanche_realistic.strategy import Strategy
-
-
-def _windows(side: int, cells: int, dtype: torch.dtype) -> Tensor:
-    """Rows that average over adaptive pooling's windows, which not every device can do itself."""
-    cells = min(cells, side)
-    place, cell = torch.arange(side), torch.arange(cells)[:, None]
-    inside = ((place + 1) * cells > cell * side) & (place * cells < (cell + 1) * side)
-    return inside.to(dtype) / inside.sum(1, keepdim=True)
-
-
-@lru_cache(64)
-def _averages(sides: torch.Size, cells: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.kron(*(_windows(side, cells, dtype) for side in sides)).to(device)
-
-
-def pooled(grid: Tensor, cells: int) -> Tensor:
-    """The means of a batch x height x width x C map in ``cells`` x ``cells`` windows."""
-    return _averages(grid.shape[1:3], cells, grid.dtype, grid.device) @ grid.flatten(1, 2)
-
-
-def read_strata(backbone: Backbone, images: Tensor, cells: int) -> list[list[Tensor]]:
-    """Three groups of tensors, each batch x vectors x channels.
-
-    They are the backbone's output, the class and mean tokens of its last third, and coarse grids
-    from a third, a half and two thirds of its depth.
-    """
-    depth = backbone.depth
-    middle = [math.ceil(depth * sixths / 6) - 1 for sixths in (2, 3, 4)]
-    late: list[Tensor] = []
-    grids: list[Tensor] = []
-
-    def read(index: int, class_token: Tensor | None, grid: Tensor) -> None:
-        with full_precision(grid):
-            if index in middle:
-                grids.append(pooled(grid.to(images), cells))
-            if index >= middle[-1]:
-                if class_token is not None:  # a view would keep all the other tokens alive
-                    late.append(class_token[:, None].to(images, copy=True))
-                late.append(pooled(grid.to(images), 1))
-
-    return [[backbone.features(images, tap=read)[:, None]], late, grids]
-
-
-def sketch_strata(groups: Sequence[list[Tensor]], shares: Sequence[float], width: int) -> Tensor:
-    """Each vector is normalised by its own mean and variance, so no other image has a say."""
-    used = [(group, share) for group, share in zip(groups, shares, strict=True) if group and share]
-    rows = [
-        torch.cat([F.layer_norm(vectors, vectors.shape[2:]).flatten(1) for vectors in group], 1)
-        for group, _ in used
-    ]
-    return sketch(rows, [share for _, share in used], width)
-
-
-class Strata(nn.Module):
-    """A module, so that its settings are part of the key of cached features."""
-
-    def __init__(self, width: int, grid: int, shares: Sequence[float]) -> None:
-        super().__init__()
-        self.width, self.grid, self.shares = width, grid, tuple(shares)
-
-    def forward(self, backbone: Backbone, images: Tensor) -> Tensor:
-        return sketch_strata(read_strata(backbone, images, self.grid), self.shares, self.width)
-
-
-class StrataClassifier(Classifier[DiscriminantHead]):
-    """A frozen backbone whose features are the sketch of its layers."""
-
-    def __init__(self, backbone: nn.Module, strata: Strata, head: DiscriminantHead) -> None:
-        super().__init__(backbone, head)
-        self.strata = strata
-
-    def encode(self, view: Tensor) -> Tensor:
-        return self.strata(self.encoder, view)
-
-    def encoder_parts(self) -> list[nn.Module]:
-        return [*super().encoder_parts(), self.strata]
 
 
 class StrataPlugin(FrozenPlugin[StrataClassifier]):
     """Streaming linear discriminant analysis on a hashed sketch of many layers of a frozen model.
 
-    Reads each sample once and takes no gradient step. Stores class means, one triangle of their
-    shared scatter, and the classifier. These do not depend on the order or grouping of samples.
-    It builds on LayUP (Ahrens et al., arXiv:2312.08888), RanPAC and streaming LDA.
+    Reads each sample once and stores no image. Stores class means, one triangle of their shared
+    scatter, and the classifier. Unless it adapts, these do not depend on the order or grouping of
+    samples. It builds on LayUP (Ahrens et al., arXiv:2312.08888), RanPAC and streaming LDA.
 
     :param budget_mb: The most that it holds, however many classes arrive.
+    :param adapt: With ``"always"``, a low-rank adapter learns in the same single pass, and the
+        statistics are carried along as the features change. With ``"first"`` it learns from the
+        first task only. Both need a vision transformer. They take their own steps, so the
+        strategy's optimizer, loss and epochs play no part.
     :param shrinkage: The scatter's ridge, in units of one sample's squared distance from its mean.
     :param grid: The middle layers are pooled to so many cells a side.
     :param shares: How the sketch is divided among the backbone's output, its late layers' class
         and mean tokens, and its middle layers' grids. What one cannot fill goes to the others.
+    :param rank: The adapter's rank. It is lowered where training it would take more than a quarter
+        of the budget.
+    :param lr: The adapter's learning rate at the start.
+    :param first_images: Where a stream hides its task boundaries, ``adapt="first"`` learns from so
+        many images.
 
     >>> plugin = StrataPlugin(budget_mb=4)
+    >>> adapting = StrataPlugin(adapt="always")
     """
 
     size_option = "budget_mb"
@@ -125,31 +67,84 @@ class StrataPlugin(FrozenPlugin[StrataClassifier]):
         self,
         budget_mb: float = 16.0,
         *,
+        adapt: Literal["none", "first", "always"] = "none",
         shrinkage: float = 0.5,
         grid: int = 3,
         shares: tuple[float, float, float] = (3.0, 1.0, 3.0),
+        rank: int = 8,
+        lr: float = 1e-3,
+        first_images: int = 2000,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        require_at_least(0, budget_mb=budget_mb, shrinkage=shrinkage)
-        require_at_least(1, grid=grid)
+        require_one_of("adapt", adapt, ("none", "first", "always"))
+        require_at_least(0, budget_mb=budget_mb, shrinkage=shrinkage, lr=lr)
+        require_at_least(1, grid=grid, rank=rank, first_images=first_images)
         width_within(budget_mb, 1)
         if len(shares) != 3 or not (shares[0] > 0 and all(share >= 0 for share in shares)):
             raise ValueError(f"shares are three numbers from 0 up, the first above 0: {shares}.")
         self.budget_mb, self.shrinkage, self.grid, self.shares = budget_mb, shrinkage, grid, shares
+        self.adapt, self.rank, self.lr, self.first_images = adapt, rank, lr, first_images
+        self.several_processes = adapt == "none"
+
+    def check_backbone(self, backbone: nn.Module) -> None:
+        if self.adapt != "none":
+            tuned_layers(backbone)
 
     def sizes(self, plan: Plan) -> Sequence[float]:
+        if self.adapt != "none":
+            return adapting_budgets(plan.backbone, plan.classes)
         return [discriminant_bytes(w, plan.classes) / 1e6 for w in range(NARROWEST, WIDEST + 1)]
 
     def planned_bytes(self, plan: Plan) -> int:
         return round(self.budget_mb * 1e6)
 
     def build(self, backbone: nn.Module) -> StrataClassifier:
-        strata = Strata(width_within(self.budget_mb, 1), self.grid, self.shares)
-        return StrataClassifier(backbone, strata, DiscriminantHead(self.budget_mb, self.shrinkage))
+        if self.adapt == "none":
+            strata = Strata(width_within(self.budget_mb, 1), self.grid, self.shares)
+            head = DiscriminantHead(self.budget_mb, self.shrinkage)
+            return StrataClassifier(backbone, strata, head)
+        room = divide_budget(self.budget_mb, backbone, self.rank)
+        model = AdaptedClassifier(
+            backbone,
+            Strata(room.width, self.grid, self.shares),
+            DriftingHead(room.head_mb, self.shrinkage, room.reserve, room.window),
+            room.rank,
+            caches=self.adapt == "first",
+        )
+        self.state.learner = AdapterLearner(model.lora.adapter, model.encoder.width, self.lr)
+        return model
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
         self.model.head.learn(features, labels)
 
+    def observe(self, strategy: Strategy) -> None:
+        if not isinstance(self.model, AdaptedClassifier) or self._learner.is_done:
+            return super().observe(strategy)
+        limited = self.adapt == "first" and not self.task.has_boundaries
+        learn_adapting(
+            self.model,
+            self._learner,
+            self._mixed_batches(strategy),
+            limit=self.first_images if limited else math.inf,
+            task=len(self.stream.tasks.records) - 1,
+        )
+
+    @property
+    def _learner(self) -> AdapterLearner:
+        return cast(AdapterLearner, self.state.learner)
+
+    def _mixed_batches(self, strategy: Strategy) -> Iterator[tuple[Tensor, Tensor]]:
+        """The experience in steps of a fixed size. It is shuffled, since it may come by class."""
+        dataset = strategy.experience.dataset.eval()
+        order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))
+        batches = self.batches(strategy, dataset.subset(order.tolist()))
+        samples = (sample for batch in batches for sample in zip(*batch, strict=True))
+        while step := list(islice(samples, STEP_IMAGES)):
+            images, labels = map(torch.stack, zip(*step, strict=True))
+            yield images, labels
+
     def finish(self, strategy: Strategy) -> None:
+        if self.adapt == "first":
+            self._learner.stop()
         self.model.head.solve()

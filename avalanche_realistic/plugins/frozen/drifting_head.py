@@ -1,0 +1,69 @@
+"""Streaming linear discriminant analysis on features whose network is still being tuned."""
+
+import torch
+from torch import Tensor
+
+from avalanche_realistic.ops.drift import fit_drift
+from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, Statistics
+
+DRIFT_RIDGE = 3.0
+# Carried means are a little wrong in every direction, also in those where images hardly vary. So
+# the covariance gets a ridge that does not fade with more samples: this share of its mean variance.
+BLUR = 0.5
+
+
+class DriftingHead(DiscriminantHead):
+    """Holds recent samples' features under two networks, the present one and the next.
+
+    The head predicts for the present network, and the held samples count already. :meth:`advance`
+    then carries all statistics over to the next network.
+
+    :param window: How many samples it can hold. Their room is not part of ``budget_mb``.
+    :ivar pairs: 2 x window x width, in float16: the features under the two networks.
+    :ivar held: How many rows of ``pairs`` and ``labels`` are in use.
+    """
+
+    pairs: Tensor
+    labels: Tensor
+    held: int
+    window: int
+    blur = BLUR
+
+    def __init__(self, budget_mb: float, shrinkage: float, reserve: int, window: int) -> None:
+        super().__init__(budget_mb, shrinkage, reserve)
+        pairs, labels = torch.zeros(2, 0, 0, dtype=torch.float16), torch.zeros(0, dtype=torch.int64)
+        self.declare("feature", pairs=pairs, labels=labels)
+        self.declare("bookkeeping", held=0, window=window)
+
+    def hold(self, present: Tensor, following: Tensor, labels: Tensor) -> None:
+        """Take samples, which must fit into what is left of the window."""
+        self._make_room(labels.tolist(), present.shape[1])
+        if not len(self.labels):
+            self.pairs = self.pairs.new_zeros(2, self.window, self.means.shape[1])
+            self.labels = self.labels.new_zeros(self.window)
+        rows = slice(self.held, self.held + len(labels))
+        self.pairs[:, rows] = torch.stack([present, following])[..., : self.pairs.shape[2]]
+        self.labels[rows] = labels
+        self.held, self.stale, self.solved = rows.stop, True, None
+
+    def _held_pairs(self) -> Tensor:
+        return self.pairs[:, : self.held, : self.means.shape[1]].to(self.means)
+
+    def advance(self) -> None:
+        """Move the statistics as the held samples moved, and then add those samples to them."""
+        present, following = self._held_pairs()
+        drift = fit_drift(present, following, DRIFT_RIDGE)
+        self.means, self.scatter = drift.move(self.means), drift.move_scatter(self.scatter)
+        self.learn(following, self.labels[: self.held])
+        self.held = 0
+
+    def free_window(self) -> None:
+        """Give up the window's memory, once it is empty and the network will not change again."""
+        self.pairs, self.labels = self.pairs.new_zeros(2, 0, 0), self.labels.new_zeros(0)
+
+    def statistics(self) -> Statistics:
+        if not self.held:
+            return super().statistics()
+        copy = Statistics(*(tensor.clone() for tensor in super().statistics()))
+        self._merge(copy, self._held_pairs()[0], self.labels[: self.held])
+        return copy
