@@ -120,7 +120,8 @@ class StrataPlugin(FrozenPlugin[StrataClassifier]):
 
     def observe(self, strategy: Strategy) -> None:
         if not isinstance(self.model, AdaptedClassifier) or self._learner.is_done:
-            return super().observe(strategy)
+            super().observe(strategy)
+            return
         limited = self.adapt == "first" and not self.task.has_boundaries
         learn_adapting(
             self.model,

@@ -156,7 +156,8 @@ def learn_adapting(
     def take(view: Tensor, labels: Tensor) -> None:
         present = encode(model.lora.adapter, view)
         if learner.is_done:
-            return head.learn(present, labels)
+            head.learn(present, labels)
+            return
         unchanged = torch.equal(model.lora.adapter, learner.following)
         head.hold(present, present if unchanged else encode(learner.following, view), labels)
         if learner.is_learning:
