@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from avalanche_realistic.models import parallel
 from avalanche_realistic.models.backbone import Backbone, as_backbone
 from avalanche_realistic.models.execution import in_chunks
-from avalanche_realistic.models.heads import Head, LinearHead
+from avalanche_realistic.models.heads import QUICK_SCALE, Head, LinearHead
 from avalanche_realistic.models.passes import Output, PassContext, context_of
 from avalanche_realistic.models.patching import norms_for
 from avalanche_realistic.models.pixels import LARGEST_NORMALISED, PixelRange
@@ -82,6 +82,9 @@ class Classifier(Stateful, Generic[HeadT]):
         """Grow for a task of these classes. This reads no data, so it also serves for sizing."""
         if type(self.head) is LinearHead:  # a random head takes thousands of steps to wash out
             self.head.starts_at_zero = self.frozen and not self.paper_start
+        scale = getattr(self.head, "scale", None)
+        if isinstance(scale, nn.Parameter) and not (self.paper_start or self.head.classes):
+            nn.init.constant_(scale, QUICK_SCALE)  # logits within ±1 give almost no gradient
         self.head.start_task(classes)
 
     def train_old_classes(self) -> None:

@@ -11,6 +11,9 @@ from avalanche_realistic.state.declarations import GrowingRows, Stateful
 
 MASKED = -1e4  # the logit of a class that cannot be predicted: finite, so that losses are too
 UNSEEN = -1e3  # added to the logit of a class not yet learned: it is ranked, but never predicted
+# The logit of a feature that points along its class's row, in a head that starts from class means
+# or has a learned scale. Both were chosen on validation images.
+IMPRINTED_LOGIT, QUICK_SCALE = 32.0, 16.0
 
 
 def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:
@@ -80,10 +83,12 @@ class LinearHead(Head):
     :param train_old: Whether the rows of classes outside the current task learn too.
     :param bound: New weights are uniform within ± this, with a zero bias. By default both are
         drawn as in ``nn.Linear``.
-    :ivar starts_at_zero: Whether new rows are zero instead.
+    :ivar starts_at_zero: Whether new rows are zero instead, ready for :meth:`imprint`.
     """
 
     table: GrowingRows
+    feature_length: float | None  # of the first batch, which sets the length of all imprints
+    sums: Tensor | None  # of the current task's features, for each row that learns
     starts_at_zero = False
 
     def __init__(
@@ -92,6 +97,8 @@ class LinearHead(Head):
         super().__init__()
         self.width, self.train_old, self.bound = width, train_old, bound
         self.declare("parameter", table=GrowingRows("parameter", width + bias))
+        self.declare("bookkeeping", feature_length=None)
+        self.declare("feature", lifetime="task", sums=None)
 
     def start_task(self, classes: Sequence[int]) -> None:
         """Add the new classes, and let only these classes' rows learn, unless ``train_old``."""
@@ -107,6 +114,24 @@ class LinearHead(Head):
         live = [i for i, c in enumerate(self.classes) if c in learning]
         self.classes = [self.classes[i] for i in fixed + live]
         self.table.regroup(rows[fixed], rows[live])
+
+    @torch.no_grad()
+    def imprint(self, features: Tensor, labels: Tensor, classes: Sequence[int]) -> None:
+        """Keep these classes' rows at their running mean feature, plus what gradients have added.
+
+        A head that has taken no step thus predicts by the nearest class mean, as in weight
+        imprinting (Qi et al., CVPR 2018, arXiv:1712.07136).
+        """
+        rows = self.table.live[:, : self.width]
+        if self.feature_length is None:
+            self.feature_length = float(features.norm(dim=1).mean()) or 1.0
+        learning = self.classes[len(self.table.fixed) :]
+        members = constant([c if c in classes else -1 for c in learning], labels)[:, None] == labels
+        before = torch.zeros_like(rows) if self.sums is None else self.sums
+        self.sums = before + members.to(rows) @ features.to(rows)
+        rows += (
+            IMPRINTED_LOGIT / self.feature_length * (F.normalize(self.sums) - F.normalize(before))
+        )
 
     def end_task(self) -> None:
         """Make every row a parameter, so that whoever refits the head reaches the old classes."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from avalanche.benchmarks import CLScenario, benchmark_from_datasets
 from avalanche.benchmarks.scenarios.online import split_online_stream
-from avalanche.benchmarks.utils import as_taskaware_classification_dataset
+from avalanche.benchmarks.utils import as_classification_dataset
 from avalanche.core import BasePlugin
 from avalanche.logging import BaseLogger
 from avalanche.training import Naive
@@ -73,8 +73,8 @@ def assert_each_task_was_learned(matrix: AccuracyMatrix) -> None:
 def _deliveries(tasks: Tasks) -> CLScenario:
     train, test = zip(*map(colour_datasets, tasks), strict=True)
     return benchmark_from_datasets(
-        train=list(map(as_taskaware_classification_dataset, train)),
-        test=list(map(as_taskaware_classification_dataset, test)),
+        train=list(map(as_classification_dataset, train)),
+        test=list(map(as_classification_dataset, test)),
     )
 
 
@@ -99,7 +99,7 @@ class MethodContract:
     :cvar lr: Adam's learning rate.
     :cvar epochs: The epochs of each task.
     :cvar remembers: When the method claims to keep earlier tasks: ``"always"``, only if it is
-        ``"told the task"`` of each test image, or ``"never"``. Plain fine-tuning fails either claim.
+        ``"told the task"`` of each test image, or ``"never"``. Fine-tuning fails either claim.
 
     >>> from avalanche_realistic.plugins import NCMPlugin
     >>> class TestNCM(MethodContract):
@@ -107,7 +107,7 @@ class MethodContract:
     """
 
     plugin: type[MethodPlugin]
-    options: dict[str, Any] = {}  # noqa: RUF012
+    options: dict[str, Any] = {}
     backbone: Callable[[], nn.Module] = tiny_vit
     lr = 0.02
     epochs = 6

@@ -67,5 +67,3 @@ def tiny_clip() -> nn.Module:
     model = deepcopy(_pretrained_clip())
     torch.manual_seed(0)
     return model
-
-

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from avalanche_realistic.benchmarks.batches import Batches
 from avalanche_realistic.models import parallel, passes
-from avalanche_realistic.models.heads import only_classes, widened
+from avalanche_realistic.models.heads import LinearHead, only_classes, widened
 from avalanche_realistic.models.passes import Output, PassContext
 from avalanche_realistic.ops.devices import to_device
 from avalanche_realistic.plugins.core import health, optimizers
@@ -178,7 +178,21 @@ class Training:
             parallel.average_gradients(self.parameters().values())
         self.method.adjust_gradients(strategy)
         self._gradients.step()
+        self._imprint(strategy)
         self._output, self._stepped = None, True
+
+    def _imprint(self, strategy: Strategy) -> None:
+        """Start the rows of new classes at their mean features, in the task's first pass."""
+        method, head, task = self.method, self.method.model.head, self.method.task
+        if (
+            isinstance(head, LinearHead)
+            and head.starts_at_zero
+            and task.has_boundaries
+            and method.is_first_pass(strategy)
+            and self._output is not None
+            and self._output.features.shape == (len(strategy.mb_y), head.width)
+        ):
+            head.imprint(self._output.features, strategy.mb_y, task.new_classes)
 
     def end_epoch(self) -> None:
         """Check the pixels and the weights. Online pieces are checked when their task ends."""

@@ -91,7 +91,9 @@ class ScalingProjector(LayerProjector):
         terms = [inputs @ b @ scaling.T @ wb.T for _, b, wb, scaling in self._terms(layer, -1)]
         return sum(terms[1:], terms[0]) if terms else None
 
-    def remember(self, columns: Sequence[Tensor], threshold: float, most: int | None = None) -> None:
+    def remember(
+        self, columns: Sequence[Tensor], threshold: float, most: int | None = None
+    ) -> None:
         chosen = []
         for space, own in zip(self.spaces, map(square_factor, columns), strict=True):
             energies, vectors, total = space.free_spectrum(own)

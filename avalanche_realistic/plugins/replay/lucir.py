@@ -74,7 +74,8 @@ class LUCIRPlugin(HerdingPlugin):
     def _imprint(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
         head, (features, labels) = self.model.head, self.features_of(batches)
         rows, fixed = head.table(), len(head.table.fixed)
-        length = rows[head.rows_of(labels.new_tensor(self.old_classes))].norm(dim=1).mean()
+        known = labels.new_tensor(self.old_classes or self.classes)
+        length = rows[head.rows_of(known)].norm(dim=1).mean()
         for label in self.state.blank & set(labels.tolist()):
             mean = F.normalize(features[labels == label]).mean(0)
             head.table.live[head.classes.index(label) - fixed] = length * F.normalize(mean, dim=0)
@@ -82,7 +83,8 @@ class LUCIRPlugin(HerdingPlugin):
 
     def begin(self, strategy: Strategy) -> None:
         super().begin(strategy)
-        self.state.blank = set(self.task.new_classes) if self.old_classes else set()
+        imprints = self.old_classes or not self.model.paper_start
+        self.state.blank = set(self.task.new_classes) if imprints else set()
         if self.state.blank and not self.online:
             self._imprint(self.batches(strategy))
 
