@@ -36,12 +36,13 @@ CASES = {
         ("zero_shot", "rapf", "moe_adapter"), Case(tiny_clip, {"class_names": NAMES[:8]})
     ),
     **dict.fromkeys(("task_models", "er_ace", "er_aml"), Case(tiny_cnn, lr=0.01)),
-    **dict.fromkeys(("lwf", "ewc"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.003)),
+    **dict.fromkeys(("lwf", "ewc"), Case(steady_cnn, {"transforms": Transforms(pad=1)}, lr=0.003)),
     **dict.fromkeys(("icarl", "bic", "wa", "lucir"), Case(tiny_cnn, {"memory_size": 32}, lr=0.01)),
     **dict.fromkeys(("er", "derpp"), Case(tiny_cnn, {"transforms": Transforms(pad=1)}, lr=0.01)),
     **dict.fromkeys(("slca", "ssiat", "mos", "tuna"), Case(options=BRIEF_ALIGNMENT, epochs=3)),
     **dict.fromkeys(("aper", "ease"), Case(epochs=2)),
     "ocm": Case(steady_cnn, {"replay_size": 16, "projection_size": 8}, lr=0.01, epochs=10),
+    "vae": Case(options={"hidden": 8}, lr=0.003),
     "strata": Case(options={"budget_mb": 0.05}),
     "ranpac": Case(options={"projection_size": 100}),
 }

@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from typing import NamedTuple
 
-from avalanche.benchmarks import CLScenario, OnlineCLExperience
+from avalanche.benchmarks import CLScenario, EagerCLStream, OnlineCLExperience
 from avalanche.benchmarks.scenarios.generic_scenario import SequenceCLStream
 
 from avalanche_realistic.strategy import Experience
@@ -83,8 +83,12 @@ def classes_that_return(experience: Experience) -> list[int]:
         counts = Counter(label for classes in tasks for label in classes)
         return sorted(label for label, count in counts.items() if count > 1)
     whole = whole_experience(experience)
-    later = getattr(whole.logging(), "future_classes", None) or ()
-    return sorted(set(classes_of(whole)).intersection(later))
+    later = getattr(whole.logging(), "future_classes", None)
+    if later is None and isinstance(getattr(whole, "_origin_stream", None), EagerCLStream):
+        position, count = place_of(whole)
+        coming = filter(None, (sibling(whole, p) for p in range(position + 1, count or 0)))
+        later = {label for other in coming for label in classes_of(other)}
+    return sorted(set(classes_of(whole)).intersection(later or ()))
 
 
 def is_last(experience: Experience) -> bool:

@@ -134,6 +134,8 @@ sd_lora:
     epochs: 20
     batch_size: 128
     optimizer: {name: SGD, lr: 0.008, momentum: 0.9}
+  online:
+    optimizer: {lr: 0.001}  # the paper's rate is for batches of 128
 gpm:
   plugin: GPMPlugin
   summary: Projects gradients away from old tasks' inputs
@@ -283,3 +285,9 @@ task_models:
 gaussian:
   plugin: GaussianPlugin
   summary: One Gaussian of frozen features for each class
+vae:
+  plugin: VAEPlugin
+  summary: One variational autoencoder of frozen features for each class
+  defaults:
+    epochs: 10
+    optimizer: {name: Adam, lr: 0.001}

@@ -13,7 +13,7 @@ MASKED = -1e4  # the logit of a class that cannot be predicted: finite, so that 
 UNSEEN = -1e3  # added to the logit of a class not yet learned: it is ranked, but never predicted
 # The logit of a feature that points along its class's row, in a head that starts from class means
 # or has a learned scale. Both were chosen on validation images.
-IMPRINTED_LOGIT, QUICK_SCALE = 32.0, 16.0
+IMPRINTED_LOGIT, QUICK_SCALE = 32.0, 8.0
 
 
 def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:

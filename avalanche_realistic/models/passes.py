@@ -50,6 +50,8 @@ class PassContext:
     :ivar shared: Whether every process makes the same calls, so that they can share the work.
     """
 
+    storage_kinds = {"_values": "cache"}
+
     def __init__(
         self, cache: FeatureCache | None = None, task: int | None = None, shared: bool = False
     ) -> None:

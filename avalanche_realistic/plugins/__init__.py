@@ -37,6 +37,7 @@ from avalanche_realistic.plugins.prompts.l2p import L2PPlugin
 from avalanche_realistic.plugins.references.finetune import FinetunePlugin
 from avalanche_realistic.plugins.references.joint import JointPlugin
 from avalanche_realistic.plugins.references.task_models import TaskModelsPlugin
+from avalanche_realistic.plugins.references.vae import VAEPlugin
 from avalanche_realistic.plugins.regularization.ewc import EWCPlugin
 from avalanche_realistic.plugins.regularization.lwf import LwFPlugin
 from avalanche_realistic.plugins.replay.bic import BiCPlugin
@@ -96,6 +97,7 @@ __all__ = [
     "TaskModelsPlugin",
     "Transforms",
     "UnsupportedStream",
+    "VAEPlugin",
     "WAPlugin",
     "ZeroShotPlugin",
     "fit_to_budget",

@@ -48,7 +48,15 @@ class SDLoRAClassifier(LowRankClassifier):
         self.down.grow(torch.empty(shape).uniform_(-bound, bound))
         self.up.grow(torch.zeros(shape))
         self.ranks = [*self.ranks, rank]
-        self.magnitudes = nn.Parameter(self.magnitudes.new_full([len(self.ranks)], self.magnitude))
+        magnitudes = self.magnitudes.new_full([len(self.ranks)], self.magnitude)
+        if len(self.ranks) > 1 and not self.paper_start:
+            # The last task's update is normalised from now on, and its magnitude makes up for that.
+            last = (
+                table.fixed[-self.ranks[-2] :].norm(dim=(0, 3)) for table in (self.down, self.up)
+            )
+            magnitudes[:-1] = self.magnitudes.detach()
+            magnitudes[-2] *= torch.mul(*last).mean()
+        self.magnitudes = nn.Parameter(magnitudes)
 
     def _normalisers(self) -> Tensor:
         """For each rank, 1 / (‖A‖‖B‖) of its task; 1 for the current task, 0 for an empty one."""
@@ -98,11 +106,13 @@ class SDLoRAPlugin(LowRankPlugin[SDLoRAClassifier]):
     """SD-LoRA (Wu et al., ICLR 2025, arXiv:2501.13198), as in the authors' code.
 
     Each task adds a low-rank update to the queries and values. Old updates keep their direction,
-    and every task's magnitude is learned anew. Stores all factors, the magnitudes and the head.
+    and their magnitudes keep learning. Stores all factors, the magnitudes and the head. With
+    ``initialization="paper"`` each task resets all magnitudes, which blows up the small updates of
+    a short task; by default the old ones keep their size.
 
     :param rank: One rank, or one for each task with the last repeated. The paper's
         rank-reduction schedule is ``[10, 10, 10, 10, 8, 8, 8, 8, 6]``.
-    :param magnitude: What every magnitude is reset to when a task starts. The authors use 0.8.
+    :param magnitude: The magnitude that a task starts with. The authors use 0.8.
 
     >>> plugin = SDLoRAPlugin(rank=[10, 10, 10, 10, 8, 8, 8, 8, 6])
     """

@@ -41,7 +41,9 @@ class LUCIRPlugin(HerdingPlugin):
 
     Classifies by cosine. New rows start at their class's mean feature (online, that of its first
     batch), and old rows never move. Features are held near a teacher's, and exemplars must beat
-    the nearest new classes by a margin. Stores exemplars and a teacher's backbone.
+    the nearest new classes by a margin. Stores exemplars and a teacher's backbone. With
+    ``initialization="paper"`` the first task's rows are random, and the cosines' scale starts at 1
+    instead of 8.
 
     :param feature_weight: The weight of the feature loss, times √(old classes / new classes).
     :param margin: By how much an exemplar's own cosine must beat that of a new class.
