@@ -44,6 +44,7 @@ _DESCRIPTIONS = {
     *("class_names", "config", "pretrained_cfg", "default_cfg", "preprocess_cfg", "feature_info"),
     "storage_kinds",
 }
+_LOADED_FLAG = "_is_hf_initialized"  # transformers sets it on each weight that it loads
 
 
 class _Where(NamedTuple):
@@ -168,7 +169,7 @@ class Holdings:
                 self._unsearched += self._code.in_class(value)
             elif role is Role.DATA and not _holds_objects(value):
                 self._add_data(value, where)
-                if isinstance(value, Tensor) and vars(value):
+                if isinstance(value, Tensor) and vars(value).keys() - {_LOADED_FLAG}:
                     pending.append((vars(value), where._replace(kind=None)))
             else:
                 pending += reversed(self._below(value, role, where))
