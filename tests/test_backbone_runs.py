@@ -1,12 +1,13 @@
 """Runs on a file of weights, on a user's own network, and on the backbones of version 0.2.0."""
 
 import json
+import sys
 from pathlib import Path
 
 import open_clip
 import pytest
 import torch
-from helpers import result, save_npz
+from helpers import probe_images, result, save_npz
 from released import stand_ins
 from safetensors.torch import save_file
 from test_released import ARCHIVE, INDEX, assert_predicts_as_released
@@ -15,9 +16,42 @@ from tiny_backbones import save_timm
 from avalanche_realistic.cli import main
 from avalanche_realistic.experiments.loading import load_model
 
+SOURCE = """
+import torch
+from torch import nn
+
+def build():
+    net = nn.Sequential(nn.Conv2d(3, 4, 4), nn.Tanh(), nn.Conv2d(4, 8, 13), nn.Flatten())
+    net[0].load_state_dict(torch.load("first.pt"))
+    return net
+
+def wide(width):
+    pass
+
+def pair():
+    return build(), None
+"""
+
 
 def run(flags):
     return main(f"run --method ncm --data m.npz --experiences 2 --device cpu {flags}".split())
+
+
+@pytest.fixture
+def write_module(monkeypatch):
+    """Writes the user's module, which is then imported anew."""
+    monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    save_npz("m.npz", train=3)
+    torch.save(torch.nn.Conv2d(3, 4, 4).state_dict(), "first.pt")
+
+    def write(source=SOURCE):
+        sys.modules.pop("own_net", None)
+        Path("own_net.py").write_text(source)
+
+    write()
+    yield write
+    sys.modules.pop("own_net", None)
 
 
 @pytest.mark.filterwarnings("ignore:.*does not say how its images")
@@ -31,7 +65,59 @@ def test_a_file_of_weights_counts_by_its_content(changed, capsys):
     assert run(f"{flags} a.safetensors") == run(f"{flags} b.pth") == 0
     torch.save(tensors | {changed: tensors[changed] + 1}, "b.pth")
     assert run(f"{flags} b.pth") == 2 and "weights changed" in capsys.readouterr().err
+    assert result("out")["settings"]["weights"] == str(Path("a.safetensors").absolute())
     assert load_model("out").backbone.norm.bias.equal(tensors["norm.bias"])
+
+
+def test_a_run_on_a_transformers_model_keeps_its_model():
+    from transformers import ViTConfig, ViTImageProcessor, ViTModel
+
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 16}
+    ViTModel(ViTConfig(**shape, patch_size=8)).save_pretrained("saved")
+    ViTImageProcessor(size=16).save_pretrained("saved")
+    save_npz("m.npz", train=3)
+    assert run("--backbone saved --out out") == 0
+    assert result("out")["memory"]["by_kind"]["other"] == 0
+    assert load_model("out")(probe_images(1)).argmax(1).tolist() == list(range(8))
+
+
+def test_a_users_function_counts_by_its_code_and_its_given_weights(write_module, capsys):
+    flags = "--backbone own_net:build --out"
+    assert run(f"{flags} a") == run(f"{flags} b --seed 1") == 0
+    assert result("a")["identity"]["weights"] == result("b")["identity"]["weights"]
+    write_module(SOURCE + "# a comment\n")
+    assert run(f"{flags} a") == 0
+    write_module(SOURCE.replace("Tanh", "ReLU"))
+    assert run(f"{flags} a") == 2 and "code changed" in capsys.readouterr().err
+    write_module()
+    torch.save(torch.nn.Conv2d(3, 4, 4).state_dict(), "first.pt")
+    assert run(f"{flags} a") == 2 and "weights changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("wide", "missing a required argument"),
+        ("pair", "gave <class 'tuple'>"),
+        ("x", "Cannot import"),
+    ],
+)
+def test_a_function_that_gives_no_network_is_refused(name, message, write_module, capsys):
+    assert run(f"--backbone own_net:{name}") == 2 and message in capsys.readouterr().err
+
+
+def test_no_stored_file_makes_us_import_a_backbone(write_module):
+    assert run("--backbone own_net:build --out a") == run("--backbone mlp --out b") == 0
+    write_module()
+    assert main(["report", "a"]) == 0
+    with pytest.raises(ValueError, match="names the code own_net:build"):
+        load_model("a")
+    record = json.loads(Path("b/run.json").read_text())
+    record["identity"]["version"] = "0.2.5"
+    record["identity"]["settings"]["backbone"] = "own_net:build"
+    Path("b/run.json").write_text(json.dumps(record))
+    assert run("--backbone mlp --out b") == 2
+    assert "own_net" not in sys.modules
 
 
 def check_released_run(name, **settings):

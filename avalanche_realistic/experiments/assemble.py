@@ -31,7 +31,7 @@ from avalanche_realistic.experiments.settings import Plain, Settings
 from avalanche_realistic.experiments.signatures import argument_names, parse_arguments
 from avalanche_realistic.messages import require_one_of
 from avalanche_realistic.models import parallel
-from avalanche_realistic.models.backbone import create_backbone
+from avalanche_realistic.models.backbone import adapt_backbone, create_backbone, names_function
 from avalanche_realistic.plugins.core.addon import AddonPlugin
 from avalanche_realistic.plugins.core.component import Component
 from avalanche_realistic.plugins.core.stream import UnsupportedStream
@@ -252,9 +252,14 @@ def check(settings: Settings) -> None:
 
 
 def make_backbone(settings: Settings) -> nn.Module:
-    """Build the run's backbone from its seed, and load its weights."""
+    """Build the run's backbone from its seed, and load its weights.
+
+    A ``module:function`` is imported, so settings from a stored file need the user's consent.
+    """
     seed_stage(settings.seed, 0)
     name, size = settings.backbone, settings.image_size
+    if names_function(name):
+        return adapt_backbone(user_code.call_backbone(name), size, settings.weights)
     return create_backbone(name, size, settings.pretrained, settings.weights)
 
 

@@ -99,6 +99,8 @@ def _request_hash(settings: Settings) -> str | None:
 def as_begun(settings: Settings) -> Settings:
     """Return the settings with their folder and, after an upgrade, the defaults they began with."""
     folder = folder_of(settings)
+    if settings.weights:  # so that the finished run finds its file from any working folder
+        settings = replace(settings, weights=str(Path(settings.weights).expanduser().absolute()))
     if (record := _record(folder)) is None:
         return replace(settings, out=str(folder))
     version, request = record["identity"].get("version"), record.get("request")
@@ -112,10 +114,11 @@ def as_begun(settings: Settings) -> Settings:
         and request == _request_hash(settings)
     ):
         begun = record["identity"]["settings"] | {"benchmark": record["benchmark"]}
-        for name in ("eval_batch_size", "weights"):
+        # A name with a colon is a path or code to import, so only the user may give it.
+        given = [name for name in ("method", "backbone") if ":" in begun[name]]
+        for name in ("eval_batch_size", "weights", *given):
             begun.pop(name, None)
-        if begun["backbone"] == identity.LOCAL_WEIGHTS:
-            del begun["backbone"]
+        begun["addons"] = {k: v for k, v in begun["addons"].items() if k in settings.addons}
         settings = Settings(**parse_arguments(Settings, vars(settings) | begun, "setting"))
     return replace(settings, out=str(folder))
 

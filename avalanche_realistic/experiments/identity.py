@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 import avalanche_realistic
 from avalanche_realistic.experiments.settings import Plain, Settings
-from avalanche_realistic.experiments.user_code import code_digest
+from avalanche_realistic.experiments.user_code import call_backbone, code_digest
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 LOCAL_WEIGHTS = "local-dir:"
 OWN_FILE = "a file"
@@ -53,25 +53,37 @@ def weights_digest(settings: Settings, backbone: "nn.Module") -> str | None:
 
     Random weights follow from the seed, so they are left out and seeds can be averaged.
     """
-    from avalanche_realistic.models.backbone import as_backbone
+    from avalanche_realistic.models.backbone import as_backbone, names_function
     from avalanche_realistic.models.backbones.weights import WeightsFile
     from avalanche_realistic.models.nets import NETS
     from avalanche_realistic.state.tensor_file import checksum
 
     name, tensors = settings.backbone, backbone.state_dict()
-    if not settings.weights and (not settings.pretrained or name in NETS):
+    if names_function(name):
+        tensors = tensors if settings.weights else _not_random(tensors, name)
+    elif not settings.weights and (not settings.pretrained or name in NETS):
         return None
-    if settings.image_size:  # position embeddings are interpolated, which machines round apart
+    elif settings.image_size:  # position embeddings are interpolated, which machines round apart
         stored = WeightsFile(settings.weights).tensors_for(backbone) if settings.weights else {}
         tensors = {key: tensor for key, tensor in tensors.items() if "pos" not in key}
         tensors |= {key: tensor for key, tensor in stored.items() if "pos" in key}
     return checksum(tensors, json.dumps(asdict(as_backbone(backbone).input_spec)))
 
 
+def _not_random(tensors: "dict[str, Tensor]", function: str) -> "dict[str, Tensor]":
+    """Keep the tensors that a second call of the user's function gives again."""
+    import torch
+
+    with torch.random.fork_rng():
+        again = call_backbone(function).state_dict()
+    return {key: tensor for key, tensor in tensors.items() if tensor.equal(again[key])}
+
+
 def users_code(settings: Settings) -> str | None:
     """Hash the code of the method, the add-ons and the backbone, where those are a user's own."""
+    from avalanche_realistic.models.backbone import names_function
 
-    names = settings.method, *settings.addons
+    names = settings.method, *settings.addons, *filter(names_function, [settings.backbone])
     return " ".join(filter(None, map(code_digest, names))) or None
 
 

@@ -1,18 +1,23 @@
-"""A user's own method: importing it by name, and telling when its code has changed."""
+"""A user's own method or backbone: importing it by name, and telling when its code has changed."""
 
 import ast
 import hashlib
 import importlib
+import inspect
 import pkgutil
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
 
 # Libraries count by their versions, also when they are run from a checkout.
 _LIBRARIES = {"avalanche_realistic", "avalanche", "torch", "torchvision", "timm", "open_clip"}
@@ -23,31 +28,58 @@ def is_ours(module: str) -> bool:
     return module.partition(".")[0] == "avalanche_realistic"
 
 
-def import_class(path: str) -> type:
-    """Import ``package.module:Class``. The working folder is searched, as under ``python -m``."""
+def _import(path: str, what: str) -> Callable[..., object]:
+    """Import ``package.module:name``. The working folder is searched, as under ``python -m``."""
     if "" not in sys.path:
         sys.path.append("")
     importlib.invalidate_caches()
     try:
-        kind = pkgutil.resolve_name(path)
+        found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, SyntaxError, ValueError) as error:
-        raise ValueError(f"Cannot import the method {path}: {error}") from error
-    if not isinstance(kind, type):
+        raise ValueError(f"Cannot import the {what} {path}: {error}") from error
+    if not callable(found):
+        raise ValueError(f"{path} is not a class or a function.")
+    _digest(found, path.partition(":")[0])  # now, while the files are those that were imported
+    return found
+
+
+def import_class(path: str) -> type:
+    """Import a method's ``package.module:Class``."""
+    if not isinstance(kind := _import(path, "method"), type):
         raise ValueError(f"{path} is not a class.")
-    _digest(kind, path.partition(":")[0])  # now, while the files are those that were imported
     return kind
 
 
-def code_digest(method: str) -> str | None:
-    """Hash the module of a user's method and all of the user's modules that it imports.
+def call_backbone(path: str) -> "nn.Module":
+    """Import a backbone's ``package.module:function``, and return the network that it builds."""
+    from torch import nn
+
+    function, advice = _import(path, "backbone"), "takes no arguments and returns an nn.Module"
+    if isinstance(function, nn.Module):
+        raise ValueError(f"{path} is a network. Name a function that {advice}.")
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise ValueError(f"A backbone's function {advice}, but {path} is {error}.") from error
+    if not isinstance(network := function(), nn.Module):
+        raise ValueError(f"A backbone's function {advice}, but {path} gave {type(network)}.")
+    return network
+
+
+def code_digest(path: str) -> str | None:
+    """Hash the module of a user's method or backbone, and all of theirs that it imports.
 
     Comments and layout do not count. Built-in methods, and Avalanche's, have no such hash.
     """
-    return _digest(import_class(method), method.partition(":")[0]) if ":" in method else None
+    return (
+        _digest(_import(path, "method or backbone"), path.partition(":")[0])
+        if ":" in path
+        else None
+    )
 
 
 @cache
-def _digest(kind: type, module: str) -> str | None:
+def _digest(kind: Callable[..., object], module: str) -> str | None:
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     packages = {name.partition(".")[0] for name in (module, kind.__module__)}
     pending, seen, sources = [module, kind.__module__], {""}, {}
