@@ -9,6 +9,7 @@ from avalanche_realistic.experiments import assemble, released
 from avalanche_realistic.experiments.folder import read_json
 from avalanche_realistic.experiments.resume import STATE
 from avalanche_realistic.experiments.settings import Settings
+from avalanche_realistic.models.backbone import names_function
 from avalanche_realistic.plugins import load_state
 
 
@@ -19,7 +20,8 @@ def load_model(folder: str | PathLike[str], device: str = "cpu") -> nn.Module:
     """
     result = read_json(Path(folder, "result.json"))
     settings = Settings(**result["settings"] | {"device": device, "compile": False})
-    if code := [name for name in (settings.method, *settings.addons) if ":" in name]:
+    code = [name for name in (settings.method, *settings.addons) if ":" in name]
+    if code := [*code, *filter(names_function, [settings.backbone])]:
         raise ValueError(
             f"{folder} names the code {code[0]}, which a result file may not make us "
             "import. Build that strategy yourself, and call load_state on it."

@@ -21,7 +21,8 @@ class Settings:
     :param setting: How classes are grouped into tasks.
     :param experiences: The number of tasks.
     :param stop_after: Learn only the first so many tasks.
-    :param backbone: A timm model with its weights' tag, or a small network from `list`.
+    :param backbone: A model of timm, open_clip or transformers, a small network from `list`, or
+        your own as module:function.
     :param pretrained: Whether to load the backbone's weights.
     :param weights: A file of weights for the backbone, in place of its own.
     :param image_size: The side of the backbone's input, in pixels.

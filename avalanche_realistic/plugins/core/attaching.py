@@ -70,6 +70,6 @@ def _check_first_use(method: "MethodPlugin", strategy: Strategy) -> None:
     method.check_backbone(backbone)
     if method.execution.checkpointing and not as_backbone(backbone).has_blocks:
         raise ValueError(
-            "Gradient checkpointing needs a timm VisionTransformer or a CLIP transformer, but "
+            "Gradient checkpointing needs a timm ViT or EVA, or a CLIP transformer, but "
             f"found {as_backbone(backbone).description}. Switch checkpointing off."
         )
