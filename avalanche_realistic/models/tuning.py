@@ -10,7 +10,7 @@ from avalanche_realistic.models.backbones.vit import TimmViT
 from avalanche_realistic.models.preprocess import Transforms
 
 ADAPTER_SCALE = 0.1
-ADAPTER_TRANSFORMS = Transforms(crop=0.875, scale=(0.05, 1.0), flip=True)  # APER's, and its heirs'
+ADAPTER_TRANSFORMS = Transforms(scale=(0.05, 1.0), flip=True)  # APER's, which later papers kept
 QUICK_SCALE = 20.0  # under a temporary head whose scale starts at 1, adapters learn very slowly
 
 

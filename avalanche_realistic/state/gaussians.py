@@ -1,6 +1,6 @@
 """One Gaussian of features for each class, learned in one pass."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -10,17 +10,19 @@ from torch import Tensor
 
 from avalanche_realistic.messages import require_at_least, require_one_of
 from avalanche_realistic.ops import packed
+from avalanche_realistic.ops.linear import linear
 from avalanche_realistic.ops.moments import merge_moments
 from avalanche_realistic.ops.precision import to_float64
 from avalanche_realistic.state.declarations import Stateful
 
 _MOST_WAITING = 1024
+_BAND = 256  # the rows of a triangular factor that are multiplied at a time
 # A whole matrix, its diagonal, or the diagonal and so many principal directions.
 Covariance = Literal["full", "diagonal"] | int
 
 
 def _rank(covariance: Covariance) -> int | None:
-    if isinstance(covariance, int):
+    if type(covariance) is int:
         require_at_least(0, covariance=covariance)
         return covariance
     require_one_of("covariance", covariance, ("full", "diagonal"))
@@ -142,14 +144,21 @@ class ClassGaussians(Stateful):
         parts = self.triangles[row].view(-1, self.width)
         return torch.cat([parts[0].diag(), parts[1:].T], 1)
 
-    def deviations(self, row: int, count: int, generator: torch.Generator) -> Tensor:
-        """So many random rows with a mean of zero and the covariance of one class."""
-        stored = self.triangles[row]
-        normal = partial(torch.randn, generator=generator, device=stored.device, dtype=stored.dtype)
-        if self.rank is None:
-            return normal(count, self.width) @ self.factor(row).T
-        parts = stored.view(-1, self.width)
-        return normal(count, self.width) * parts[0] + normal(count, len(parts) - 1) @ parts[1:]
+    def deviations(self, count: int, generator: torch.Generator) -> Iterator[Tensor]:
+        """For each class in turn, so many random rows with its covariance and a mean of zero."""
+        width, like = self.width, self.means
+        normal = partial(torch.randn, generator=generator, device=like.device, dtype=like.dtype)
+        if self.rank is not None:
+            for parts in self.triangles.unflatten(1, (-1, width)):
+                yield normal(count, width) * parts[0] + normal(count, len(parts) - 1) @ parts[1:]
+            return
+        # One square serves all classes, and the products leave out most of its zeros.
+        places = packed.pack(torch.arange(width**2, device=like.device).view(width, width))
+        square = like.new_zeros(width, width)
+        for triangle in self.triangles:
+            square.view(-1).index_copy_(0, places, triangle)
+            noise, ends = normal(count, width), range(_BAND, width + _BAND, _BAND)
+            yield torch.cat([linear(noise[:, :n], square[n - _BAND : n, :n]) for n in ends], 1)
 
     def covariance(self, row: int) -> Tensor:
         """The covariance matrix of one class, in float64."""

@@ -7,7 +7,7 @@ batch_size: 24
 optimizer: {name: SGD, lr: 0.05, weight_decay: 0.005}
 options:
   initialization: paper
-  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.6373
   average_accuracy: 0.719

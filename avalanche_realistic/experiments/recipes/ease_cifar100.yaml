@@ -5,7 +5,7 @@ benchmark: {class_order: 1993}
 backbone: vit_base_patch16_224.augreg_in21k
 options:
   initialization: paper
-  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.858
   average_accuracy: 0.9151

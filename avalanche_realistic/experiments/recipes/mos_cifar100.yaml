@@ -6,7 +6,7 @@ backbone: vit_base_patch16_224.augreg_in21k
 options:
   initialization: paper
   merging: code
-  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.8925
   average_accuracy: 0.933

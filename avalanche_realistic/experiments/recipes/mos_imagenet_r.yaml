@@ -10,7 +10,7 @@ options:
   initialization: paper
   merging: code
   alignment_decay: 0.005
-  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.7783
   average_accuracy: 0.8275

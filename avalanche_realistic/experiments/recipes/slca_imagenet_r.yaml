@@ -7,7 +7,7 @@ epochs: 50
 schedule: {shape: steps, milestones: [40]}
 options:
   initialization: paper
-  transforms: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+  transforms: {crop: 0.875, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
 published:
   last_accuracy: 0.77
   source: Zhang et al., ICCV 2023, arXiv:2303.05118

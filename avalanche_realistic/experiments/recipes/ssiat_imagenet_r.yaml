@@ -7,7 +7,7 @@ options:
   initialization: paper
   later_epochs: 10
   paired: false
-  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.7938
   average_accuracy: 0.8363

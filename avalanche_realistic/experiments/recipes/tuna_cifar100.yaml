@@ -7,7 +7,7 @@ options:
   initialization: paper
   partner: newest
   orthogonality: 0.001
-  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.916
   average_accuracy: 0.9486

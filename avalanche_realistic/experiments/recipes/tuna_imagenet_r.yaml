@@ -11,7 +11,7 @@ options:
   partner: newest
   orthogonality: 0.001
   ageing: true
-  transforms: {mean: [0, 0, 0], std: [1, 1, 1]}
+  transforms: {crop: 0.875, mean: [0, 0, 0], std: [1, 1, 1]}
 published:
   last_accuracy: 0.793
   average_accuracy: 0.8409

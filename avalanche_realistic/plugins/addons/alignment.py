@@ -89,8 +89,8 @@ def align_head(
     features = means.new_empty(len(means), draws, means.shape[1])
     with torch.enable_grad():
         for _ in range(epochs):
-            for row, mean in enumerate(means):
-                torch.add(mean, gaussians.deviations(row, draws, generator), out=features[row])
+            for row, deviations in enumerate(gaussians.deviations(draws, generator)):
+                torch.add(means[row], deviations, out=features[row])
             order = torch.randperm(len(rows), generator=generator, device=means.device)
             for batch in order.split(draws):
                 scores = head.scores(features.flatten(0, 1).index_select(0, batch))

@@ -30,9 +30,7 @@ class SLCAPlugin(AlignedPlugin[Classifier[LinearHead]]):
     >>> plugin = SLCAPlugin(covariance=32)
     """
 
-    paper_transforms = Transforms(
-        crop=0.875, scale=(0.08, 1.0), crop_interpolation="bicubic", flip=True
-    )
+    paper_transforms = Transforms(scale=(0.08, 1.0), crop_interpolation="bicubic", flip=True)
 
     def __init__(self, *, backbone_rate: float = 0.01, **shared: Any) -> None:
         super().__init__(**shared)
@@ -45,7 +43,8 @@ class SLCAPlugin(AlignedPlugin[Classifier[LinearHead]]):
         return super().planned_bytes(plan) + plan.trained + 2 * plan.head
 
     def make_model(self, backbone: nn.Module) -> Classifier[LinearHead]:
-        head = LinearHead(feature_width(backbone), bound=HEAD_BOUND)
+        bound = HEAD_BOUND if self.initialization == "paper" else 0.0
+        head = LinearHead(feature_width(backbone), bound=bound)
         self._copy = AlignedCopy(model := Classifier(backbone, head, frozen=False))
         return model
 
