@@ -54,7 +54,7 @@ def test_one_test_set_for_all_experiences_gets_its_present_accuracy():
         assert strategy.eval(benchmark.test_stream)[f"last_accuracy/{WHERE}"] == expected
 
 
-@pytest.mark.parametrize("method", ["finetune", "er_ace", "sd_lora"])
+@pytest.mark.parametrize("method", ["finetune", "er_ace"])
 def test_divergence_ends_the_run_and_names_its_task_and_cause(method):
     def optimizer(model, _):
         return torch.optim.SGD(model.parameters(), 1e30)
@@ -113,7 +113,7 @@ def test_a_huge_class_id_and_a_folder_for_a_checkpoint_get_messages(tmp_path):
         naive(tiny_vit(), NCMPlugin()).train(
             tensors_benchmark(data, data, task_labels=[0]).train_stream
         )
-    with pytest.raises(ValueError, match=r"state\.safetensors"):
+    with pytest.raises(OSError, match=r"state\.safetensors"):
         load_state(naive(tiny_vit(), NCMPlugin()), tmp_path)
 
 

@@ -61,7 +61,7 @@ def test_a_piece_of_one_image_is_trained_against_all_classes_of_its_task():
 def test_a_schedule_spans_the_pieces_of_its_task():
     def rates(stream):
         seen = Recorder(lambda strategy: strategy.optimizer.param_groups[0]["lr"])
-        schedule = plugins.SchedulePlugin("warmup_cosine", warmup=2)
+        schedule = plugins.SchedulePlugin(shape="warmup_cosine", warmup=2)
         naive(tiny_vit(), plugins.FinetunePlugin(), schedule, seen, train_mb_size=11).train(stream)
         return list(seen)
 
@@ -137,25 +137,26 @@ def test_experiences_with_one_task_label_are_told_apart_as_one_task():
 
 def test_label_smoothing_spreads_over_the_tasks_own_classes_only():
     def both(strategy):
-        logits = strategy.plugins[0].output.logits[:, [0, 6]]
+        logits = strategy.plugins[1].output.logits[:, [0, 6]]
         expected = nn.functional.cross_entropy(logits, strategy.mb_y // 6, label_smoothing=0.1)
         return strategy.loss.item(), expected.item()
 
     criterion, stream = nn.CrossEntropyLoss(label_smoothing=0.1), colour_benchmark().train_stream
     (strategy := naive(tiny_vit(), plugins.SDLoRAPlugin(), criterion=criterion)).train(stream[0])
-    strategy.plugins.insert(1, losses := Recorder(both))
+    strategy.plugins.insert(0, losses := Recorder(both))
     strategy.train(stream[1])
     assert_close(*torch.tensor(losses).T)
 
 
 def test_class_weights_and_top_k_work_from_the_first_task():
-    benchmark, weights = colour_benchmark([[0, 1], [2, 3]]), torch.tensor([1.0, 0, 1, 1, 1, 1])
+    benchmark, weights = colour_benchmark([[0, 1], [2, 3]]), torch.tensor([1.0, 3, 1, 1, 1, 1])
     strategy = naive(tiny_vit(), plugins.FinetunePlugin(), criterion=nn.CrossEntropyLoss(weights))
     strategy.evaluator.metrics += topk_acc_metrics(top_k=5, stream=True)
     strategy.train(benchmark.train_stream[0])
     found = strategy.eval(benchmark.test_stream[:1])
     assert [value for name, value in found.items() if name.startswith("Topk")] == [1]
-    assert set(strategy.model(probe_images()).argmax(1).tolist()) == {0}
+    logits, labels = strategy.mb_output[:, :2], strategy.mb_y
+    assert_close(strategy.loss, nn.functional.cross_entropy(logits, labels, weights[:2]))
 
 
 class Curious(SupervisedPlugin):
@@ -240,7 +241,8 @@ def test_a_head_that_takes_no_step_is_the_nearest_class_mean():
 
 def test_sd_lora_keeps_the_size_of_an_old_update_unless_it_starts_as_in_the_paper():
     def growth(initialization):
-        strategy = naive(tiny_vit(depth=1), plugins.SDLoRAPlugin(initialization=initialization))
+        plugin = plugins.SDLoRAPlugin(initialization=initialization)
+        strategy = naive(tiny_vit(depth=1), plugin, lr=0.001)
         strategy.train(colour_benchmark().train_stream[0])
         (down, up), *_ = strategy.model.factors()
         strategy.model.start_task([0])

@@ -89,7 +89,7 @@ class LinearHead(Head):
     table: GrowingRows
     feature_length: float | None  # of the first batch, which sets the length of all imprints
     sums: Tensor | None  # of the current task's features, for each row that learns
-    starts_at_zero = False
+    starts_at_zero: bool
 
     def __init__(
         self, width: int, *, bias: bool = True, train_old: bool = False, bound: float | None = None
@@ -97,7 +97,7 @@ class LinearHead(Head):
         super().__init__()
         self.width, self.train_old, self.bound = width, train_old, bound
         self.declare("parameter", table=GrowingRows("parameter", width + bias))
-        self.declare("bookkeeping", feature_length=None)
+        self.declare("bookkeeping", starts_at_zero=False, feature_length=None)
         self.declare("feature", lifetime="task", sums=None)
 
     def start_task(self, classes: Sequence[int]) -> None:

@@ -64,6 +64,15 @@ class TimmViT(TimmModel):
             layers += [block.norm1, *QKV(block.attn).layers, block.attn.proj, block.norm2, *linear]
         return [(m, getattr(m, "out_features", self.width)) for m in (*layers, self.module.norm)]
 
+    @property
+    def class_token(self) -> Tensor | None:
+        """The class token as it enters the first block, or ``None`` if the model has none."""
+        token, places = self.module.cls_token, self.module.pos_embed
+        if token is None:
+            return None
+        has_place = places is not None and not self.module.no_embed_class
+        return token[0, 0] + places[0, 0] if has_place else token[0, 0]
+
     def prompt_features(self, images: Tensor, prompts: Tensor, edits: Edits) -> Tensor:
         """The mean output of prompt tokens that go before the class token, as L2P reads it.
 

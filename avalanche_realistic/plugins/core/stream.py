@@ -94,7 +94,8 @@ class MethodStream(Stateful):
                 f"{name} needs class ids that are distinct across tasks, but labels restart here."
             )
         task = self._as_told(method, experience, whole, rows)
-        if task.has_boundaries and task.begins and self.is_open and self.tasks.records[-1]["piece"]:
+        in_pieces = self.is_open and (self._whole.pieces > 1 or self.tasks.records[-1]["piece"])
+        if task.has_boundaries and task.begins and in_pieces:
             raise ValueError(
                 f"Task {task.number} was left before its last piece, so {name} could not finish "
                 "it. Train on all pieces of a task, in their order."

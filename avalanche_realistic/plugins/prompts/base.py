@@ -15,6 +15,8 @@ from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.state.declarations import Stateful
 from avalanche_realistic.strategy import Strategy
 
+GENTLE = 0.02  # the range of a prompt's random start, where the papers have 1
+
 
 class Prompts(NamedTuple):
     """What each image of a batch is given.
@@ -33,6 +35,9 @@ class PromptPool(Stateful):
     def start_task(self) -> None:
         """Add what a new task gets."""
 
+    def start_gently(self, backbone: TimmViT, is_first: bool) -> None:
+        """Change the new prompts so that the features begin near the pretrained ones."""
+
     def penalty(self, queries: Tensor) -> Tensor | None:
         """The pool's term of the loss."""
         raise NotImplementedError
@@ -48,8 +53,12 @@ class PromptedClassifier(Classifier[LinearHead]):
         self.pool = pool
 
     def start_task(self, classes: list[int]) -> None:
+        is_first = not self.head.classes
         super().start_task(classes)
         self.pool.start_task()
+        if not self.paper_start:
+            with torch.no_grad():
+                self.pool.start_gently(self.encoder, is_first)
 
     def run(self, images: Tensor, context: PassContext) -> Output:
         images = self.prepare.apply_custom(images)

@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.models.backbone import Backbone
+from avalanche_realistic.models.backbones.vit import TimmViT
 from avalanche_realistic.plugins.core.sizing import Plan
 from avalanche_realistic.plugins.prompts.base import (
+    GENTLE,
     PromptPlugin,
     PromptPool,
     Prompts,
@@ -40,6 +42,10 @@ class DualPool(PromptPool):
     def start_task(self) -> None:
         for table in (self.experts, self.keys):
             table.grow(torch.rand(1, *table.live.shape[1:]))
+
+    def start_gently(self, backbone: TimmViT, is_first: bool) -> None:
+        for values in (self.experts.live, self.keys.live, *[self.general] * is_first):
+            values.sub_(0.5).mul_(GENTLE)
 
     def _similarity(self, queries: Tensor, keys: Tensor) -> Tensor:
         return torch.einsum("bd,tld->lbt", F.normalize(queries), F.normalize(keys, dim=2))

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import Backbone
+from avalanche_realistic.models.backbones.vit import TimmViT
 from avalanche_realistic.models.heads import cosines
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.prompts.base import PromptPlugin, PromptPool, Prompts
+from avalanche_realistic.plugins.prompts.base import GENTLE, PromptPlugin, PromptPool, Prompts
 from avalanche_realistic.strategy import Strategy
 
 
@@ -26,6 +27,11 @@ class L2PPool(PromptPool):
         self.top_k, self.pull, self.voting = top_k, pull, voting
         prompts, keys = torch.rand(shape), torch.rand(shape[0], shape[2])
         self.declare("prompt", prompts=nn.Parameter(prompts), keys=nn.Parameter(keys))
+
+    def start_gently(self, backbone: TimmViT, is_first: bool) -> None:
+        """The head reads the prompts' outputs, so they start as copies of the class token."""
+        if is_first and (token := backbone.class_token) is not None:
+            self.prompts.copy_(token + GENTLE * (self.prompts - 0.5))
 
     def choose(self, similarity: Tensor) -> Tensor:
         """The indices of each image's prompts."""
