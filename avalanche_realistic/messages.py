@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 def unknown(what: str, found: object, choices: Iterable[object]) -> ValueError:
-    """The error for a name that is not among ``choices``, with its nearest match."""
+    """Return the error for a name that is not among ``choices``, with its nearest match."""
     names = [str(choice) for choice in choices]
     near = get_close_matches(str(found).lower(), names, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
@@ -13,6 +13,7 @@ def unknown(what: str, found: object, choices: Iterable[object]) -> ValueError:
 
 
 def require_one_of(what: str, found: object, choices: Iterable[object]) -> None:
+    """Refuse a value that is not among ``choices``. The error calls it ``what``."""
     choices = list(choices)
     if found not in choices:
         raise unknown(what, found, choices)

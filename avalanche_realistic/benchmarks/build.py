@@ -57,24 +57,31 @@ def make_benchmark(
     root: str | PathLike[str] | None = None,
     download: bool = False,
 ) -> Benchmark:
-    """Cut sources into tasks. The global random state is neither read nor changed.
+    """Divide one or more data sets into tasks, and return them as an Avalanche benchmark.
 
-    :param sources: One source or a list, each loaded or in a form that :func:`load_source` takes.
-    :param setting: ``traditional`` cuts each source in turn, ``cross_domain`` makes one task of
-        each source, and ``category_randomized`` shuffles the classes of all sources together.
-        ``domain_incremental`` makes one task of each domain or source, and matches their classes
-        by name. ``blurry`` draws a Si-Blurry stream from the classes of all sources.
-    :param n_experiences: By default one for each source; for a single source 5, or 10 from 50
-        classes up. Where the classes do not divide, earlier tasks get one more.
-    :param seed: Draws the class order, the stream, the shots and the validation images.
+    A data set is called a source here. The global random state is neither read nor changed.
+    ``docs/benchmarks.md`` explains each kind of stream.
+
+    :param sources: One source or a list of them. Each is a :class:`Source`, or anything that
+        :func:`load_source` takes.
+    :param setting: How classes are grouped into tasks. ``traditional`` divides the first source's
+        classes into tasks, then the second's, and so on. ``cross_domain`` makes one task of each
+        source, and ``category_randomized`` shuffles the classes of all sources together.
+        ``domain_incremental`` makes one task of each domain or source, and matches their classes by
+        name. ``blurry`` draws a Si-Blurry stream from the classes of all sources.
+    :param n_experiences: The number of tasks. By default there is one for each source, and a single
+        source gets 5, or 10 if it has at least 50 classes. If the classes do not divide evenly,
+        earlier tasks get one more.
+    :param seed: The seed of the class order, the stream, the shots and the validation images.
     :param class_order: All class ids in order, ``"natural"``, or a seed of its own. Seeds use
         NumPy's legacy permutation, so 1993 is the order of most papers.
-    :param first_task: The classes in a larger first task, such as 50 for b50-10-6.
+    :param first_task: The number of classes in a larger first task, such as 50 of CIFAR-100's.
     :param task_sizes: The number of classes in each task.
     :param assignment: Put similar classes ``"together"`` in one task, or spread them ``"apart"``.
-    :param groups: For that, each class id's group. By default, classes are similar if their
-        training images' mean features are near.
-    :param class_features: Maps a batch of images to those features. By default, the pixels.
+    :param groups: For ``assignment``, the group of each class id. By default, classes are similar
+        if their training images' mean features are near.
+    :param class_features: A function from a batch of images to those features. By default the
+        pixels are the features.
     :param permuted: Give every task all the classes, under a shuffle of the pixels of its own.
     :param domains: The domains to use, in their order of arrival. By default, all of them.
     :param disjoint: In a blurry stream, the share of classes that stay within one task.
@@ -91,8 +98,8 @@ def make_benchmark(
     :param full_first_task: Exempt the first task from ``shots``.
     :param validation: The share of each class's training images that moves to ``valid_stream``.
         With 0, that stream holds the data's own validation images, if it has any.
-    :param size: The side that images are scaled and centre-cropped to. By default they keep
-        their size; mixed sizes and large photos go to the largest shorter side, at most 256.
+    :param size: The side that images are scaled and centre-cropped to. By default they keep their
+        size; mixed sizes and large photos go to the largest shorter side, at most 256.
     :param class_names: Other names for all class ids, or a text file with one on each line.
     :param test_share: See :func:`load_source`.
     :param split_seed: See :func:`load_source`.

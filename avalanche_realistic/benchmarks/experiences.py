@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 def classes_of(experience: Experience) -> list[int]:
-    """The class ids in the experience, in rising order."""
+    """Return the class ids in the experience, in rising order."""
     dataset = experience.dataset
     if id(dataset) not in _classes:
         if (targets := getattr(dataset, "targets", None)) is None:
@@ -44,19 +44,19 @@ def classes_of(experience: Experience) -> list[int]:
 
 
 def whole_experience(experience: Experience) -> Experience:
-    """The experience that an online piece was cut from. Any other is returned as it is."""
+    """Return the experience that an online piece was cut from. Any other is returned as it is."""
     if isinstance(experience, OnlineCLExperience):
         return experience.logging().origin_experience or experience
     return experience
 
 
 def benchmark_of(experience: Experience) -> CLScenario | None:
-    """The benchmark that the experience belongs to, or ``None`` if it does not say."""
+    """Return the benchmark that the experience belongs to, or ``None`` if it does not say."""
     return getattr(getattr(whole_experience(experience), "_origin_stream", None), "benchmark", None)
 
 
 def place_of(experience: Experience) -> Place:
-    """The place of a whole experience. One that belongs to no stream is alone in its own."""
+    """Return the place of a whole experience. One that belongs to no stream is alone in its own."""
     stream, position = (
         getattr(experience.logging(), name, None)
         for name in ("_origin_stream", "_current_experience")
@@ -67,12 +67,12 @@ def place_of(experience: Experience) -> Place:
 
 
 def stream_name(experience: Experience) -> str:
-    """The name of the experience's stream, such as ``test``."""
+    """Return the name of the experience's stream, such as ``test``."""
     return getattr(getattr(experience, "_origin_stream", None), "name", "test")
 
 
 def task_labels_of(experience: Experience) -> list[int]:
-    """The task labels of the experience's samples. Without any, they are all 0."""
+    """Return the task labels of the experience's samples. Without any, they are all 0."""
     labels = getattr(whole_experience(experience).logging(), "task_labels", None)
     return sorted({int(label) for label in labels or [0]})
 
@@ -92,7 +92,7 @@ def classes_that_return(experience: Experience) -> list[int]:
 
 
 def is_last(experience: Experience) -> bool:
-    """Whether a whole experience is the last of the stream, or of the slice, that it came from."""
+    """Tell whether a whole experience is the last of its stream, or of its slice of one."""
     stream = getattr(experience, "_origin_stream", None)
     if not isinstance(stream, SequenceCLStream):
         return True
@@ -100,7 +100,7 @@ def is_last(experience: Experience) -> bool:
 
 
 def sibling(experience: Experience, position: int) -> Experience | None:
-    """The experience at another position of the same stream, if that can be had."""
+    """Return the experience at another position of the same stream, if that can be had."""
     stream = getattr(experience, "_origin_stream", None)
     if isinstance(stream, SequenceCLStream) and position < stream._full_length():
         return stream._make_slice(None)[position]

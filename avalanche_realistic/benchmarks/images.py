@@ -15,7 +15,7 @@ MOST_DECODED_BYTES = 200_000_000  # of one split; CIFAR's training images take 1
 
 
 class ArrayImages:
-    """Images held in one uint8 array of N x height x width, with or without 1 or 3 channels."""
+    """Holds images in one uint8 array of N x height x width, with or without 1 or 3 channels."""
 
     def __init__(self, pixels: np.ndarray) -> None:
         as_bytes = pixels.astype(np.uint8, copy=False)

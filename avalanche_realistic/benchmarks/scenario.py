@@ -37,10 +37,12 @@ class TaskDataset(TaskAwareSupervisedClassificationDataset):
 
 
 class Benchmark(ClassificationScenario):
-    """An Avalanche scenario with ``train_stream``, ``test_stream`` and maybe ``valid_stream``.
+    """The Avalanche scenario that :func:`make_benchmark` returns.
 
-    Class ids do not depend on the seed: they count through the sources in turn. Where one test
-    set serves all tasks, ``test_stream`` has the length 1.
+    It has a ``train_stream``, a ``test_stream`` and, if there are validation images, a
+    ``valid_stream``. Class ids do not depend on the seed: the first source's classes come first,
+    then the second's, and so on. Where one test set serves all tasks, ``test_stream`` has the
+    length 1.
 
     :ivar task_classes: The ids of the classes that have training images in each task.
     :ivar class_names: A distinct, readable name for each class id.
@@ -123,7 +125,7 @@ class Benchmark(ClassificationScenario):
 
     @property
     def train_passes(self) -> int:
-        """The most reads of any training sample so far."""
+        """The most times that any training image has been read so far."""
         return max(int(task.reads.max()) for task in self.task_images["train"])
 
 

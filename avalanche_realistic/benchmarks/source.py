@@ -9,7 +9,7 @@ from avalanche_realistic.benchmarks.images import Images
 
 @dataclass(frozen=True)
 class Split:
-    """The training, validation or test images of a source.
+    """Holds the training, validation or test images of a :class:`Source`, with their labels.
 
     :param labels: Each image's index into the source's ``class_names``.
     :param domains: Each image's index into the source's ``domain_names``, if it has domains.
@@ -25,9 +25,13 @@ class Split:
 
 @dataclass(frozen=True)
 class Source:
-    """A data set whose labels count from 0 and index ``class_names``.
+    """Holds one labelled data set, before it is divided into tasks.
 
-    :param test: It holds every class or, for a source that is only learned from, no image.
+    Its labels count from 0, and are indices into ``class_names``. :func:`load_source` makes one
+    from files.
+
+    :param test: The test images. They cover every class or, if the source is only learned from,
+        there are none.
     :param skipped: How many known-broken files were left out.
     :param valid: The validation images that came with the data, if any did.
     :param domain_names: The domains, such as photos and sketches, in their usual order.

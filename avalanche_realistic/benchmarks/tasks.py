@@ -22,9 +22,10 @@ from avalanche_realistic.strategy import Experience
 
 @dataclass(frozen=True)
 class Task:
-    """What is known of the stream while one experience is trained.
+    """Describes the task that is being trained. A method finds it in ``self.task``.
 
-    An experience is a whole task, one of its online pieces, or a task that is trained again.
+    Avalanche's unit of training is the experience. That may be a whole task, one of its online
+    pieces, or a task that is trained again.
 
     :ivar number: The task's number in order of arrival, from 0.
     :ivar classes: The classes of the whole task.
@@ -94,7 +95,7 @@ class Tested(NamedTuple):
 
 
 def known_task(position: int, classes: list[int]) -> Record:
-    """The record of a finished task, of which only the position in its stream is sure."""
+    """Return the record of a finished task, of which only the position in its stream is sure."""
     return Record(
         position=position,
         count=None,
@@ -156,7 +157,7 @@ class TaskTracker(Stateful):
         return place.count != 1 or not self._objects.knows(key)
 
     def task_of(self, experience: Experience) -> Task:
-        """The task of the experience that is about to be trained. This changes nothing."""
+        """Return the task of the experience that is about to be trained. This changes nothing."""
         whole, logged = whole_experience(experience), experience.logging()
         is_piece = isinstance(experience, OnlineCLExperience)
         drifts = is_piece and whole is experience  # its pieces were cut from no single task
@@ -226,7 +227,7 @@ class TaskTracker(Stateful):
         )
 
     def tested(self, experience: Experience) -> Tested:
-        """Which task an evaluated experience belongs to."""
+        """Tell which task an evaluated experience belongs to."""
         whole = whole_experience(experience)
         place, benchmark, classes = place_of(whole), benchmark_of(whole), set(classes_of(whole))
         name, lengths = stream_name(whole), {record["count"] for record in self.records}

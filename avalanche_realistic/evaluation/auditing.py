@@ -26,7 +26,10 @@ _LOWEST = -1e6  # stands for any lower logit, and for that of a class without a 
 
 
 class Finding(NamedTuple):
-    """The outcome of one check. ``evidence`` says what was measured, also if it passed."""
+    """Holds the outcome of one check of :func:`audit`.
+
+    ``check`` is its name, and ``evidence`` says what was measured, whether or not it ``passed``.
+    """
 
     check: str
     passed: bool

@@ -11,7 +11,7 @@ from avalanche_realistic.strategy import Strategy
 
 
 class MemoryBudgetExceeded(RuntimeError):
-    """A learner holds more than its budget. ``report`` has the breakdown."""
+    """This is raised when a learner holds more than its budget. ``report`` lists what it holds."""
 
     def __init__(self, report: MemoryReport, limit_mb: float) -> None:
         super().__init__(report, limit_mb)

@@ -16,7 +16,7 @@ from avalanche_realistic.strategy import Strategy
 
 
 def peak_memory_bytes(device: torch.device) -> int | None:
-    """The most that a GPU has held for this process or, without one, its largest resident size."""
+    """Return this process's peak GPU memory or, without a GPU, its largest resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
@@ -29,14 +29,15 @@ def peak_memory_bytes(device: torch.device) -> int | None:
 
 
 class ComputeBudgetPlugin(Observer):
-    """Counts the FLOPs of training, with all work before and after each task, and of inference.
+    """Counts the floating-point operations (FLOPs) of any strategy's training and inference.
 
-    Counting is slow, so an experience's steps are counted only until one of each batch size has
-    been seen, after the first. Features that came from a cache count as if they were computed.
+    Training includes all work before and after each task. Counting is slow, so after an
+    experience's first step, one step of each batch size is counted and stands for the rest.
+    Features that came from a cache count as if they had been computed.
 
     :param limit_flops: A task stops taking steps once it has spent this many.
-    :ivar training_flops: So far.
-    :ivar inference_flops: For one image, at the latest evaluation.
+    :ivar training_flops: The FLOPs of all training so far.
+    :ivar inference_flops: The FLOPs of classifying one image, at the latest evaluation.
     """
 
     def __init__(self, limit_flops: float | None = None) -> None:
@@ -52,7 +53,7 @@ class ComputeBudgetPlugin(Observer):
         self._encoding_flops: int | None = None
 
     def progress(self) -> dict[str, object]:
-        """The counts so far, for a checkpoint between two epochs."""
+        """Return the counts so far, for a checkpoint between two epochs."""
         return {name: getattr(self, name) for name in ("training_flops", "_start", "_step_flops")}
 
     def _open(self, strategy: Strategy) -> None:
@@ -61,7 +62,7 @@ class ComputeBudgetPlugin(Observer):
         self._counter = self._stack.enter_context(FlopCounter())
 
     def close(self) -> None:
-        """Stop counting. Needed only after training was interrupted."""
+        """Stop counting. This is needed only after training was interrupted."""
         self._stack.close()
         self._counter = None
 

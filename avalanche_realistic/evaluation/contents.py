@@ -89,7 +89,7 @@ def _once_per_class(function: Callable[[type], T]) -> Callable[[type], T]:
 
 @_once_per_class
 def role_of(kind: type) -> Role:
-    """How the objects of this class are searched."""
+    """Tell how the objects of this class are searched."""
     if {AvalancheDataset, Dataset}.intersection(kind.__mro__) and hasattr(kind, "__len__"):
         return Role.DATA
     for role, classes in _ROLES.items():
@@ -99,7 +99,7 @@ def role_of(kind: type) -> Role:
 
 
 def plain_bytes(value: object) -> int:
-    """The size of a Python number, or of a string that is not a name or a phrase."""
+    """Return the size of a Python number, or of a string that is not a name or a phrase."""
     if isinstance(value, str):
         is_words = (
             len(value) <= _LONGEST_NAME
@@ -113,7 +113,7 @@ def plain_bytes(value: object) -> int:
 
 
 def items(value: object, role: Role) -> Collection[object]:
-    """The elements of a container. Keys that are class ids or names are left out."""
+    """Return the elements of a container. Keys that are class ids or names are left out."""
     if role is Role.SEQUENCE and isinstance(value, Collection):
         return value
     if role is Role.MAPPING and isinstance(value, Mapping):
@@ -141,7 +141,7 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 
 def attributes(value: object) -> dict[str, object]:
-    """An object's own attributes; for a module, its parameters, buffers and children too."""
+    """Return an object's own attributes; for a module, its parameters, buffers and children too."""
     found = dict(getattr(value, "__dict__", ()))
     if isinstance(value, nn.Module):
         for group in ("_parameters", "_buffers", "_modules"):
@@ -162,7 +162,7 @@ def _declaring_classes(kind: type) -> tuple[type, ...]:
 
 
 def declared_kinds(value: object) -> dict[str, str]:
-    """The storage kind of each attribute that the object or one of its classes declares."""
+    """Return the storage kind of each attribute that the object or one of its classes declares."""
     kinds: dict[str, str] = {}
     for base in _declaring_classes(type(value)):
         declared = vars(base).get("storage_kinds", _UPSTREAM.get(base.__name__))

@@ -17,7 +17,7 @@ _LOADED_SIZES: dict[int, dict[int, int]] = {}
 
 
 def origins(dataset: Any) -> Iterator[tuple[Any, np.ndarray]]:
-    """The datasets that really hold a view's samples, each with the samples' indices there."""
+    """Return the datasets that really hold a view's samples, with the samples' indices there."""
     pending = [(dataset, np.arange(len(dataset)))]
     while pending:
         dataset, rows = pending.pop()
@@ -50,14 +50,14 @@ def _divide(parts: list[Any], rows: np.ndarray) -> list[tuple[Any, np.ndarray]]:
 
 
 def image_bytes(image: object) -> int:
-    """The size of the pixels of a PIL image, a tensor or an array."""
+    """Return the size of the pixels of a PIL image, a tensor or an array."""
     if isinstance(image, Image):
         return image.width * image.height * len(image.getbands())
     return image.nbytes if isinstance(image, Tensor) else np.asarray(image).nbytes
 
 
 def stored_bytes(origin: Any, rows: set[int]) -> int:
-    """The size of these samples of one of :func:`origins`' datasets, before any transform."""
+    """Return the untransformed size of these samples of a dataset from :func:`origins`."""
     if hasattr(origin, "stored_bytes"):
         return sum(map(origin.stored_bytes, rows))
     if isinstance(origin, TensorDataset):
@@ -78,7 +78,7 @@ def stored_bytes(origin: Any, rows: set[int]) -> int:
 
 
 def attribute_bytes(dataset: object) -> int:
-    """The size of the arrays, such as logits, that an Avalanche dataset keeps with each sample."""
+    """Return the size of the arrays, such as logits, that a dataset keeps with its samples."""
     columns = vars(dataset).get("_data_attributes", {})
     return sum(
         len(column) * column[0].nbytes

@@ -65,7 +65,7 @@ class Constants:
         self.numbers: dict[str, int] = {}  # by the variable's name: a checksum
 
     def include(self, value: object) -> bool:
-        """Whether this array or dataset was there before training, and has never changed."""
+        """Tell whether this array or dataset was there before training, and has never changed."""
         if id(value) in self.data and self.data[id(value)][1] != _checksum(value):
             del self.data[id(value)]
         return id(value) in self.data
@@ -144,7 +144,7 @@ class Holdings:
                     self._record(name, kind, size)
 
     def as_constants(self) -> Constants:
-        """What the code's variables hold now."""
+        """Return what the code's variables hold now."""
         constants = Constants()
         constants.data = {id(value): (value, _checksum(value)) for value in self.shared}
         constants.numbers = dict(self._checksums)
@@ -301,7 +301,7 @@ def _attribute(where: _Where, holder: object, name: str, declared: str | None) -
 
 
 def is_bystander(value: object) -> bool:
-    """Whether this is another learner or its scores, which a script may hold beside this one."""
+    """Tell whether this is another learner or its scores, which a script may also hold."""
     return not {BaseTemplate, EvaluationPlugin}.isdisjoint(type(value).__mro__)
 
 

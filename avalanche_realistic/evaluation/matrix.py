@@ -46,7 +46,7 @@ class AccuracyMatrix:
         return len(self.trained) - 1
 
     def seen(self, row: int) -> list[int]:
-        """The columns that count after that row's task."""
+        """Return the columns that count after that row's task."""
         trained = dict.fromkeys(self.trained[: row + 1])
         return [0] if self.is_shared else [task for task in trained if task not in self.untested]
 
@@ -65,7 +65,7 @@ class AccuracyMatrix:
         return {task: row for row, task in reversed(list(enumerate(self.trained)))}
 
     def rows(self) -> list[list[float | None]]:
-        """The matrix R, with ``None`` for what was not measured."""
+        """Return the matrix R, with ``None`` for what was not measured."""
         width = max([-1, *self.untested, *(task for _, task in self.scores)]) + 1
         rows: list[list[float | None]] = [[None] * width for _ in self.trained]
         first = self._first_rows()
@@ -79,7 +79,7 @@ class AccuracyMatrix:
         return _mean([score and score.accuracy for score in scores])
 
     def group_accuracies(self, groups: Mapping[str, Sequence[int]]) -> dict[str, float | None]:
-        """The present accuracy on the seen classes of each group. Classes weigh equally."""
+        """Return the present accuracy on the seen classes of each group. Classes weigh equally."""
         columns = self.seen(self.now)
         images: Counter[int] = Counter()
         hits: Counter[int] = Counter()
@@ -102,7 +102,7 @@ class AccuracyMatrix:
     def per_task(
         self, reference: Sequence[float] | None = None
     ) -> dict[str, dict[int, float | None]]:
-        """The present value of each metric, for each task that it is defined on."""
+        """Return the present value of each metric, for each task that it is defined on."""
         seen = [] if self.is_shared else self.seen(self.now)
         rows = self._first_rows()
         first = {task: rows[task] for task in seen}
@@ -126,7 +126,7 @@ class AccuracyMatrix:
         }
 
     def summary(self, reference: Sequence[float] | None = None) -> dict[str, float | None]:
-        """The present value of each metric, as a mean over tasks."""
+        """Return the present value of each metric, as a mean over tasks."""
         means = {name: _mean(tasks.values()) for name, tasks in self.per_task(reference).items()}
         means["last_accuracy"] = self.mean_accuracy(self.now)
         means["average_accuracy"] = _mean(map(self.mean_accuracy, range(self.now + 1)))

@@ -49,12 +49,12 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """The memory of a learner.
+    """Lists what a learner holds in memory. :func:`measure_memory` returns one.
 
-    :ivar items: All that is charged: trained parameters and stored state.
-    :ivar caches: What is held only to save time. It is listed, not charged.
-    :ivar backbone_bytes: The live backbone, whether it is frozen (and free) or not.
-    :ivar extra_bytes: All that is charged beyond the live backbone.
+    :ivar items: All that counts towards a budget, which is trained parameters and stored state.
+    :ivar caches: What is held only to save time. It is listed, but does not count.
+    :ivar backbone_bytes: The size of the backbone in use, whether it is frozen (and free) or not.
+    :ivar extra_bytes: The size of all that counts, apart from that backbone.
     """
 
     items: list[Item]
@@ -64,26 +64,26 @@ class MemoryReport:
 
     @property
     def total_bytes(self) -> int:
-        """All that is charged, in bytes."""
+        """The size of all that counts towards a budget, in bytes."""
         return sum(item.nbytes for item in self.items)
 
     @property
     def total_mb(self) -> float:
-        """All that is charged, in MB of 10⁶ bytes."""
+        """The size of all that counts towards a budget, in MB of 10⁶ bytes."""
         return self.total_bytes / MB
 
     @property
     def by_kind(self) -> dict[str, int]:
-        """The charged bytes of each storage kind."""
+        """The bytes that count for each kind of storage, such as ``image`` and ``feature``."""
         return {k: sum(item.nbytes for item in self.items if item.kind == k) for k in KINDS}
 
     def table(self) -> Table:
-        """The items and the caches, for printing or logging."""
+        """Return the items and the caches as a table, for printing or logging."""
         rows = [[i.name, i.kind, i.nbytes / MB] for i in (*self.items, *self.caches)]
         return Table(["item", "kind", "MB"], rows)  # type: ignore[arg-type]
 
     def as_dict(self) -> dict[str, object]:
-        """The report as plain values, as ``result.json`` holds it."""
+        """Return the report as plain values, as ``result.json`` holds it."""
         return {
             "total_bytes": self.total_bytes,
             "by_kind": self.by_kind,
@@ -176,9 +176,10 @@ def find_holdings(strategy: SupervisedTemplate) -> Found:
 
 
 def measure_memory(strategy: SupervisedTemplate) -> MemoryReport:
-    """Count what any Avalanche strategy holds: in its model, its plugins and itself.
+    """Count the bytes that any Avalanche strategy holds in its model, its plugins and itself.
 
-    ``docs/memory.md`` has the rule.
+    Trained parameters and stored state count, and a frozen backbone is free. ``docs/memory.md`` has
+    the whole rule.
     """
     holdings, backbone_bytes, charged_backbone = find_holdings(strategy)
     found = [Item(name, kind, size) for (name, kind), size in holdings.found.items()]

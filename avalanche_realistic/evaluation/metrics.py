@@ -28,19 +28,24 @@ def continual_metrics(
     every: int | None = None,
     stream: Iterable[Experience] | str = "test",
 ) -> list["ContinualMetrics"]:
-    """Accuracy, forgetting, transfer and task discrimination, all from one evaluation pass.
+    """Return the metrics of continual learning, to pass to Avalanche's ``EvaluationPlugin``.
 
-    Evaluate every task seen so far after each experience. ``docs/metrics.md`` has the names.
+    Accuracy, forgetting, transfer and task discrimination all come from one evaluation pass. After
+    each experience, evaluate every task seen so far. ``docs/metrics.md`` defines them.
 
     :param reference: A jointly trained model's accuracy on each task, to report intransigence.
     :param every: Also measure anytime accuracy during training, every so many images.
-    :param stream: The experiences that this is measured on, or the name of their stream.
+    :param stream: The experiences that anytime accuracy is measured on, or the name of their
+        stream.
     """
     return [ContinualMetrics(reference, None if every is None else AnytimeAccuracy(every, stream))]
 
 
 def count_hits(logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
-    """For each of a task's classes: its samples, and their hits overall, within and on the task."""
+    """Count the samples of each of a task's classes, and three kinds of right prediction.
+
+    These are the right class among all, the right class within the task, and the right task.
+    """
     if (short := int(classes[-1]) + 1 - logits.shape[1]) > 0:
         logits = F.pad(logits, (0, short), value=-torch.inf)
     classes = to_device(classes, logits.device)
@@ -84,7 +89,7 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
         return self.matrices
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the metrics have measured, in values that JSON can hold."""
+        """Return all that the metrics have measured, in values that JSON can hold."""
         streams = {
             name: [m.scores_unseen, list(m.scores.items()), m.is_shared, sorted(m.untested)]
             for name, m in self.matrices.items()
@@ -208,7 +213,7 @@ class ContinualMetrics(PluginMetric[dict[str, AccuracyMatrix]]):
         )
 
     def summary(self, stream: str) -> dict[str, float | None]:
-        """The present value of each metric of a stream's evaluations, as a mean over tasks."""
+        """Return the present value of each metric of a stream, as a mean over tasks."""
         matrix = self.matrices.get(stream) or AccuracyMatrix(self.trained)
         return matrix.summary(self.reference) | matrix.group_accuracies(self.class_groups)
 

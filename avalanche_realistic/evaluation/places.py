@@ -29,7 +29,7 @@ class Place(NamedTuple):
         return id(self.holder), self.key
 
     def get(self) -> object:
-        """The present value, or ``MISSING``."""
+        """Return the present value, or ``MISSING``."""
         if isinstance(self.holder, dict):
             return self.holder.get(self.key, MISSING)
         if isinstance(self.holder, type):
@@ -54,7 +54,7 @@ class Place(NamedTuple):
 
 
 def package_of(module: str | None) -> str:
-    """The top-level package of a dotted module name."""
+    """Return the top-level package of a dotted module name."""
     return str(module).partition(".")[0]
 
 
@@ -97,14 +97,14 @@ class UserCode:
         self._packages = {package_of(type(plugin).__module__) for plugin in plugins}
 
     def includes(self, module: str | None) -> bool:
-        """Whether the module of this name is the user's."""
+        """Tell whether the module of this name is the user's."""
         package = package_of(module)
         return package not in _FRAMEWORKS and (
             package in self._packages or not _is_installed(str(module))
         )
 
     def in_class(self, kind: type) -> Iterator[Place]:
-        """The attributes and methods of a class, and of the classes that it inherits from."""
+        """Find the attributes and methods of a class and of its base classes."""
         for base in kind.__mro__:
             for key, value in vars(base).items() if self.includes(base.__module__) else ():
                 is_special = key == "storage_kinds" or key.startswith("__") and key.endswith("__")
@@ -112,7 +112,7 @@ class UserCode:
                     yield Place(f"{base.__name__}.{key}", base, key)
 
     def in_function(self, function: FunctionType) -> Iterator[Place]:
-        """A function's closure, attributes, default arguments and the globals that it names."""
+        """Find a function's closure, attributes, default arguments and named globals."""
         title, names = function.__qualname__.rpartition("<locals>.")[2], function.__code__
         for key, cell in zip(names.co_freevars, function.__closure__ or (), strict=True):
             yield Place(f"{key} in {title}", cell, "cell_contents")

@@ -36,7 +36,7 @@ class Probe(Observer):
     def logits(
         self, strategy: SupervisedTemplate, experience: object, batch: list[Tensor]
     ) -> Tensor:
-        """The strategy's output for a batch, when it is told that this experience is tested."""
+        """Return the strategy's output for a batch, as if it came from this experience."""
         self._batch = [part.clone() for part in batch]
         plugins, active = strategy.plugins, strategy.evaluator.active
         strategy.plugins, strategy.evaluator.active = [*plugins, self], False
@@ -47,7 +47,7 @@ class Probe(Observer):
         return self._logits
 
     def both(self, strategy: SupervisedTemplate) -> list[Tensor]:
-        """The strategy's outputs for the two batches."""
+        """Return the strategy's outputs for the two batches."""
         pairs = (self.first, self.first_batch), (self.last, self.last_batch)
         return [self.logits(strategy, *pair) for pair in pairs]
 

@@ -43,19 +43,19 @@ class ReadCounts:
                 self._counts[id(origin)] = np.zeros(len(origin), np.int32)
 
     def numbered(self, rows: list[tuple[int, np.ndarray]]) -> np.ndarray:
-        """The numbers of samples that are given by their dataset's id and their indices there."""
+        """Return the numbers of samples, given their dataset's id and their indices there."""
         known = [self._starts[key] + part for key, part in rows if key in self._starts]
         return np.concatenate([np.zeros(0, int), *known])
 
     def samples_of(self, dataset: object) -> np.ndarray:
-        """The numbers of the samples that a dataset points to."""
+        """Return the numbers of the samples that a dataset points to."""
         return self.numbered([(id(origin), rows) for origin, rows in origins(dataset)])
 
     def _counts_of(self, origin: Any) -> np.ndarray:
         return self._counts[id(origin)] if id(origin) in self._counts else origin.reads.numpy()
 
     def now(self) -> np.ndarray:
-        """The reads of every sample so far."""
+        """Return the reads of every sample so far."""
         return np.concatenate([self._counts_of(origin) for origin in self._datasets])
 
     def take_back(self, reads: np.ndarray) -> None:

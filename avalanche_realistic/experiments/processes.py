@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
+    """Join the other processes that ``torchrun`` started, for the length of a ``with`` block."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         yield
         return
@@ -23,7 +24,7 @@ def joined(device: torch.device) -> Iterator[None]:
 
 
 def total(value: int) -> int:
-    """The sum of a count over the processes."""
+    """Return the sum of a count over the processes."""
     if not dist.is_initialized():
         return value
     counts = [0] * dist.get_world_size()

@@ -55,7 +55,7 @@ def method_named(name: str) -> Method:
 
 
 def shipped(kind: str) -> dict[str, Path]:
-    """The ``recipes`` or ``sweeps`` that come with the package."""
+    """Return the ``recipes`` or ``sweeps`` that come with the package."""
     return {path.stem: path for path in sorted((_HERE / kind).glob("*.yaml"))}
 
 

@@ -26,7 +26,7 @@ def create_backbone(
     pretrained: bool = True,
     weights: str | Path | None = None,
 ) -> nn.Module:
-    """One of our small networks, or a model of timm, open_clip or transformers.
+    """Build one of our small networks, or a model of timm, open_clip or transformers, by name.
 
     :param name: One of those libraries' names, a model on the Hugging Face hub, or a folder.
     :param weights: A safetensors or ``.pth`` file to load in place of the name's own weights.
@@ -65,21 +65,21 @@ def adapt_backbone(net: nn.Module, image_size: int | None, weights: str | Path |
 
 
 def names_function(name: str) -> bool:
-    """Whether a backbone's name is ``module:function``, which means importing a user's code."""
+    """Tell whether a backbone's name is ``module:function``, which imports a user's code."""
     if not re.fullmatch(r"[\w.]+:[\w.]+", name) or hub.has_prefix(name):
         return False
     return not clip_names.is_open_clip_name(name)
 
 
 def weights_name(backbone: nn.Module) -> str | None:
-    """The full name of the weights, since a bare timm name changes its meaning over time."""
+    """Return the full name of the weights, since a bare timm name changes its meaning over time."""
     config = getattr(backbone, "pretrained_cfg", {})
     found = config.get("hf_hub_id") or config.get("architecture")
     return found or getattr(backbone, "name_or_path", None) or None
 
 
 def as_backbone(module: nn.Module, execution: Execution | None = None) -> Backbone:
-    """The :class:`Backbone` that knows this network's family."""
+    """Return the :class:`Backbone` that knows this network's family."""
     for family in (TransformersModel, TimmViT, TimmEva, TimmModel, OpenClip):
         if family.fits(module):
             return family(module, execution)
@@ -87,12 +87,12 @@ def as_backbone(module: nn.Module, execution: Execution | None = None) -> Backbo
 
 
 def feature_width(backbone: nn.Module) -> int:
-    """The number of features that a network gives for an image."""
+    """Return the number of features that a network gives for an image."""
     return as_backbone(backbone).width
 
 
 def require_vit(module: nn.Module, method: str) -> TimmViT:
-    """The network as a vision transformer, or an error that says that ``method`` needs one."""
+    """Return the network as a vision transformer, or raise an error that ``method`` needs one."""
     if isinstance(backbone := as_backbone(module), TimmViT):
         return backbone
     raise ValueError(
@@ -103,7 +103,7 @@ def require_vit(module: nn.Module, method: str) -> TimmViT:
 
 
 def require_clip(module: nn.Module, method: str, edits: bool = False) -> OpenClip:
-    """The network as CLIP, or an error that says that ``method`` needs that.
+    """Return the network as CLIP, or an error that says that ``method`` needs that.
 
     :param edits: Whether both towers must be transformers whose blocks can be edited.
     """

@@ -26,13 +26,13 @@ HeadT = TypeVar("HeadT", bound=Head)
 
 
 class Classifier(Stateful, Generic[HeadT]):
-    """Images in, logits by class id out.
+    """A method's model, which turns images into logits that are indexed by class id.
 
-    A pass has three steps: ``prepare``, :meth:`encode` and :meth:`classify`. Most methods need
-    to override at most the last two.
+    A pass has three steps: ``prepare``, :meth:`encode` and :meth:`classify`. Most methods need to
+    override at most the last two.
 
     :param backbone: The user's network.
-    :param head: Maps features to logits, and grows with the classes.
+    :param head: The module that maps features to logits, and grows with the classes.
     :param frozen: Whether the backbone stays as it is, normalisation statistics included.
     :ivar encoder: The :class:`Backbone` interface to the user's network.
     :ivar aligned_head: A copy of the head that was refitted after the task, and predicts for it.
@@ -60,17 +60,17 @@ class Classifier(Stateful, Generic[HeadT]):
             )
 
     def encode(self, view: Tensor) -> Tensor:
-        """The features of prepared images."""
+        """Return the features of images that ``prepare`` has resized and normalised."""
         return self.encoder.features(view)
 
     def classify(self, features: Tensor) -> Tensor:
-        """The logits of features, by class id."""
+        """Return the logits of these features, with one column for each class id."""
         if self.aligned_head is not None and self.aligned_head.classes and not self.training:
             return self.aligned_head(features)
         return self.head(features)
 
     def run(self, images: Tensor, context: PassContext) -> Output:
-        """The whole pass over images that ``prepare.as_floats`` has been through."""
+        """Carry out the whole pass, on images that ``prepare.as_floats`` has converted."""
         if self._encoding_is_fixed(images, context):
             features = self.frozen_features(images, context)
             return Output(self.classify(features), features, images)
@@ -79,7 +79,10 @@ class Classifier(Stateful, Generic[HeadT]):
         return Output(self.classify(features), features, view)
 
     def start_task(self, classes: list[int]) -> None:
-        """Grow for a task of these classes. This reads no data, so it also serves for sizing."""
+        """Grow the model for a task of these classes.
+
+        This reads no data, so a memory budget can call it to find the model's final size.
+        """
         if type(self.head) is LinearHead:  # a random head takes thousands of steps to wash out
             self.head.starts_at_zero = self.frozen and not self.paper_start
         scale = getattr(self.head, "scale", None)
@@ -100,7 +103,7 @@ class Classifier(Stateful, Generic[HeadT]):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode, for the length of a block."""
+        """Put the model in evaluation mode for the length of a ``with`` block."""
         training = self.training
         self.eval()
         try:
@@ -130,7 +133,7 @@ class Classifier(Stateful, Generic[HeadT]):
         context: PassContext,
         chunks: bool = True,
     ) -> Tensor:
-        """``compute`` over the rows of a batch, of which each process takes its share.
+        """Apply ``compute`` to slices of a batch, of which each process takes its share.
 
         :param chunks: Whether rows are independent, so that a CPU may take a few at a time.
         """
@@ -140,7 +143,7 @@ class Classifier(Stateful, Generic[HeadT]):
         return in_chunks(compute, batch, side) if chunks else compute(slice(None))
 
     def encoder_parts(self) -> list[nn.Module]:
-        """The modules that :meth:`encode` depends on.
+        """Return the modules that :meth:`encode` depends on.
 
         Features are cached only if the class that defines ``encode`` defines this too.
         """
@@ -160,16 +163,17 @@ class Classifier(Stateful, Generic[HeadT]):
         return not torch.is_grad_enabled() or context.once("only head learns", only_head_learns)
 
     def frozen_features(self, images: Tensor, context: PassContext) -> Tensor:
-        """The features of unaugmented images, without gradients, from the cache where possible."""
+        """Return unaugmented images' features without gradients, from the cache if possible."""
         return self.cached_features(self.prepare.apply_custom(images), context)
 
     @torch.no_grad()
     def cached_features(
         self, images: Tensor, context: PassContext, tuning: nn.Module | None = None
     ) -> Tensor:
-        """The same, for images that have been through the user's own function already.
+        """Return :meth:`frozen_features` of images that are past the user's ``preprocess``.
 
-        :param tuning: Stands in for :meth:`encode`, given the :class:`Backbone` and the view.
+        :param tuning: A module to use in place of :meth:`encode`. It is called with the
+            :class:`Backbone` and the prepared images.
         """
         encode = self.encode if tuning is None else partial(tuning, self.encoder)
 

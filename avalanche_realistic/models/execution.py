@@ -21,10 +21,10 @@ _compiled = cache(torch.compile)
 
 @dataclass(frozen=True)
 class Execution:
-    """Ways to save time or memory on a GPU.
+    """Chooses how a backbone's passes are computed, to save time or memory on a GPU.
 
-    :param precision: With ``"bfloat16"``, the backbone's passes run under autocast. Weights,
-        heads, losses, statistics and solves keep their full precision.
+    :param precision: With ``"bfloat16"``, the backbone's passes run under autocast. Weights, heads,
+        losses, statistics and solves keep their full precision.
     :param compile: Pass each transformer block, or the whole of another backbone, to
         ``torch.compile``.
     :param checkpointing: Recompute each transformer block in the backward pass.
@@ -45,7 +45,7 @@ class Execution:
             return function(inputs, *arguments).float()
 
     def compiled(self, function: Pass) -> Pass:
-        """The function, compiled if that was chosen and no FLOP counter is watching."""
+        """Return the function, compiled if that was chosen and no FLOP counter is watching."""
         return _compiled(function) if self.compile and not is_in_torch_dispatch_mode() else function
 
     def run_block(self, function: Pass, block: nn.Module, x: Tensor, *arguments: object) -> Tensor:

@@ -23,24 +23,24 @@ def by_class_id(scores: Tensor, classes: Sequence[int]) -> Tensor:
 
 
 def above_masked(scores: Tensor) -> Tensor:
-    """Far tails are compressed, in their order, so that none falls below a masked class."""
+    """Compress very low scores, keeping their order, so that none falls below a masked class."""
     knee = MASKED / 10
     return scores.where(scores > knee, knee * (1 + (scores / knee).clamp(min=1).log() / 10))
 
 
 def log_posteriors(densities: Tensor) -> Tensor:
-    """The log-probability of each class under equal priors, given its log-density."""
+    """Return the log-probability of each class under equal priors, given its log-density."""
     return above_masked(densities.log_softmax(1))
 
 
 def widened(logits: Tensor, width: int) -> Tensor:
-    """The logits with at least ``width`` columns. Those that are added are masked."""
+    """Return the logits with at least ``width`` columns. Those that are added are masked."""
     short = width - logits.shape[1]
     return F.pad(logits, (0, short), value=MASKED) if short > 0 else logits
 
 
 def only_classes(logits: Tensor, classes: Sequence[int], labels: Tensor | None = None) -> Tensor:
-    """Mask every class but ``classes`` and those among ``labels``."""
+    """Return the logits with all classes masked, except ``classes`` and those in ``labels``."""
     hidden = torch.ones(logits.shape[1], dtype=torch.bool)
     hidden[list(classes)] = False
     hidden = to_device(hidden, logits.device)
@@ -60,7 +60,7 @@ class Head(Stateful):
         self.declare("bookkeeping", classes=[])
 
     def add_classes(self, classes: Sequence[int]) -> int:
-        """Append those that are new, and return how many they are."""
+        """Append the classes that are new to the head, and return how many they are."""
         new = sorted(set(classes) - set(self.classes))
         self.classes = self.classes + new
         return len(new)
@@ -70,10 +70,10 @@ class Head(Stateful):
         self.add_classes(classes)
 
     def end_task(self) -> None:
-        """Called when a task's training steps are over."""
+        """Do whatever the head needs once a task's training steps are over."""
 
     def rows_of(self, labels: Tensor) -> Tensor:
-        """The row of each label's class."""
+        """Return the row of each label's class."""
         return (labels[:, None] == constant(self.classes, labels)).byte().argmax(1)
 
 
@@ -139,7 +139,7 @@ class LinearHead(Head):
             self.table.regroup(self.table.fixed[:0], self.table())
 
     def scores(self, features: Tensor) -> Tensor:
-        """One column for each row."""
+        """Return the logits of the classes seen so far, in the order of the head's rows."""
         rows = self.table()
         bias = rows[:, self.width] if rows.shape[1] > self.width else None
         return F.linear(features, rows[:, : self.width], bias)
@@ -149,7 +149,10 @@ class LinearHead(Head):
 
 
 class CosineHead(LinearHead):
-    """Cosines to one row for each class, times a fixed scale, or a learned one that starts at 1."""
+    """Scores each class by the cosine between the features and a learned row, times ``scale``.
+
+    Without a fixed scale, it learns one that starts at 1.
+    """
 
     scale: Tensor | float
 
@@ -165,7 +168,10 @@ class CosineHead(LinearHead):
 
 
 class MeanHead(Head):
-    """Cosines to the class means, whose direction is that of the class sums."""
+    """Scores each class by the cosine between the features and its mean, or prototype.
+
+    It has no parameters. Call ``start_task`` with a task's classes, and then :meth:`learn`.
+    """
 
     sums: Tensor
 
@@ -185,5 +191,5 @@ class MeanHead(Head):
 
 
 def cosines(rows: Tensor, others: Tensor) -> Tensor:
-    """The cosine of each of ``rows`` with each of ``others``."""
+    """Return the cosine of each of ``rows`` with each of ``others``."""
     return F.normalize(rows, dim=-1) @ F.normalize(others, dim=-1).T

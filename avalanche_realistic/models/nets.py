@@ -71,6 +71,8 @@ def _conv_norm(before: int, after: int, kernel: int, stride: int = 1) -> nn.Sequ
 
 
 class BasicBlock(nn.Module):
+    """A residual block of two convolutions, as in ResNet-18."""
+
     def __init__(self, before: int, after: int, stride: int) -> None:
         super().__init__()
         self.first, self.second = _conv_norm(before, after, 3, stride), _conv_norm(after, after, 3)

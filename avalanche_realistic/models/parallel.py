@@ -21,14 +21,17 @@ _sharding: list[bool] = []  # not empty while this process works on its own shar
 
 
 def processes() -> int:
+    """Return the number of processes that share this run."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def is_main() -> bool:
+    """Tell whether this is the first, or the only, process of the run."""
     return processes() == 1 or dist.get_rank() == 0
 
 
 def require_whole_batches(loader: object) -> None:
+    """Refuse a loader that gives each process a different part of the batch."""
     if getattr(loader, "distributed_sampling", False):
         raise ValueError(
             "Every process must see the same batches, but another plugin's loader splits them. "
@@ -44,6 +47,7 @@ def summed(tensor: Tensor) -> Tensor:
 
 
 def average_gradients(parameters: Iterable[nn.Parameter]) -> None:
+    """Replace each gradient by its mean over the processes."""
     gradients = [p.grad for p in parameters if p.grad is not None] if processes() > 1 else []
     if gradients:
         flat = torch.cat([gradient.flatten() for gradient in gradients]) / processes()

@@ -15,10 +15,10 @@ T = TypeVar("T")
 
 
 class Output(NamedTuple):
-    """The result of one pass.
+    """Holds the result of one pass through a :class:`Classifier`.
 
-    :ivar logits: They are indexed by class id, and not yet masked to the current task.
-    :ivar features: What the head read.
+    :ivar logits: The logits by class id, before they are masked to the current task.
+    :ivar features: The features that the head read.
     :ivar view: The augmented and normalised images, or those given if features were cached.
     :ivar frozen_features: The untuned backbone's features, in methods that start from them.
     """

@@ -23,7 +23,7 @@ def overriding(attributes: MutableMapping[str, Any], **values: object) -> Iterat
 
 
 def has_users_hooks(modules: Iterable[nn.Module]) -> bool:
-    """Whether any of the modules has a hook that this package did not put there."""
+    """Tell whether any of the modules has a hook that this package did not put there."""
     tables = [hook_registry._global_forward_pre_hooks, hook_registry._global_forward_hooks]
     for m in modules:
         tables += [m._forward_pre_hooks, m._forward_hooks, m._backward_pre_hooks, m._backward_hooks]
@@ -40,12 +40,12 @@ def call_as(module: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -
 
 
 def batch_norms(module: nn.Module) -> list[_BatchNorm]:
-    """The batch normalisation layers in a module."""
+    """Return the batch normalisation layers in a module."""
     return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
 
 
 def norms_for(module: nn.Module, images: Tensor) -> ExitStack:
-    """A context in which batch norms use their stored statistics if there is only one image."""
+    """Return a context in which batch norms use stored statistics for a single image."""
     stack = ExitStack()
     for norm in batch_norms(module) if module.training and len(images) == 1 else ():
         stack.enter_context(overriding(vars(norm), training=False))

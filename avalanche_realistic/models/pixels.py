@@ -23,7 +23,7 @@ class PixelRange(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Tensor) -> "PixelRange":
-        """The range of a batch, in which uint8 counts as lying in [0, 1]."""
+        """Return the range of a batch, in which uint8 counts as lying in [0, 1]."""
         low, high = bounds(inputs).tolist()
         return cls(low, high, inputs.ndim > 2)
 
@@ -67,7 +67,7 @@ class PixelRange(NamedTuple):
 
 
 def bounds(inputs: Tensor) -> Tensor:
-    """The least and greatest value, on the inputs' device. One NaN makes both NaN."""
+    """Return the least and greatest value, on the inputs' device. One NaN makes both NaN."""
     inputs = inputs.detach()
     found = torch.stack(
         (inputs if inputs.is_floating_point() else inputs.float()).aminmax()

@@ -21,12 +21,12 @@ Interpolation = Literal["bilinear", "bicubic"]
 
 @dataclass(frozen=True)
 class Transforms:
-    """How raw images are resized, augmented and normalised.
+    """Says how raw images are resized, augmented and normalised.
 
     :param interpolation: How test images are resized. By default, as the image processor of a
         transformers model does, and for other backbones bicubic.
-    :param crop: Test images are resized to ``size / crop``, then centre-cropped. By default,
-        as that processor does, and for other backbones 1.
+    :param crop: Test images are resized to ``size / crop``, then centre-cropped. By default, as
+        that processor does, and for other backbones 1.
     :param scale: The range of area of a random resized crop in training, or ``None``.
     :param crop_interpolation: How that random crop is resized.
     :param pad: Shift training images by up to so many pixels, filling with black.
@@ -53,7 +53,7 @@ class Transforms:
             raise ValueError(f"crop and scale are shares above 0 and up to 1, but got {self}.")
 
     def for_testing(self) -> "Transforms":
-        """These transforms without their augmentation."""
+        """Return these transforms without their augmentation."""
         return Transforms(self.interpolation, self.crop, mean=self.mean, std=self.std)
 
 
@@ -104,7 +104,7 @@ class Preprocessor(Stateful):
             found.require_like(bool(self.raw), self.scale, count)
 
     def as_floats(self, images: Tensor) -> Tensor:
-        """A benchmark's images as floats, which lie in [0, 1] if they are raw."""
+        """Return a benchmark's images as floats, which lie in [0, 1] if they are raw."""
         if self.custom or (self.is_users and images.dtype != torch.uint8):
             return images
         if images.dtype == torch.uint8 or self.scale == 255:

@@ -30,7 +30,7 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def features(self, view: Tensor) -> Tensor:
-        """The features of prepared images."""
+        """Return the features of prepared images."""
         if self.training:  # norms then read the whole batch
             return self.encoder.features(view)
         return in_chunks(lambda rows: self.encoder.features(view[rows]), view, view.shape[-1])
@@ -42,7 +42,10 @@ class Teacher(nn.Module):
 
 
 def distillation(logits: Tensor, teacher: Tensor, classes: list[int], temperature: float) -> Tensor:
-    """The cross-entropy from the teacher's softened odds to the student's, over ``classes``."""
+    """Return the cross-entropy from the teacher's softened probabilities to the student's.
+
+    Both are taken over ``classes`` alone.
+    """
     columns = indices(classes, logits)
     targets = (teacher[:, columns] / temperature).softmax(1)
     return F.cross_entropy(logits[:, columns] / temperature, targets)

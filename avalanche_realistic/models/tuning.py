@@ -29,9 +29,9 @@ class Adapter(nn.Module):
 
 
 class AdapterTuning(nn.Module):
-    """An adapter beside the MLP of every block.
+    """Adds a small trainable adapter beside the MLP of every block of a vision transformer.
 
-    Calling it with the backbone and prepared images gives their adapted features.
+    Call it as ``adapters(model.encoder, view)`` to get the adapted features of prepared images.
 
     :param rank: The width of each adapter's bottleneck.
     """
@@ -41,7 +41,7 @@ class AdapterTuning(nn.Module):
         self.adapters = nn.ModuleList(Adapter(backbone.width, rank) for _ in range(backbone.depth))
 
     def edits(self) -> Edits:
-        """What the adapters add to a pass of the backbone."""
+        """Return what the adapters add to a pass of the backbone."""
         return {i: BlockEdit(beside_mlp=adapter) for i, adapter in enumerate(self.adapters)}
 
     def forward(self, backbone: Backbone, images: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ class AdapterTuning(nn.Module):
 
 
 def adapter_bytes(backbone: Backbone, rank: int) -> int:
-    """The size of one :class:`AdapterTuning`."""
+    """Return the size of one :class:`AdapterTuning`."""
     return 4 * backbone.depth * (2 * backbone.width * rank + backbone.width + rank)
 
 

@@ -10,15 +10,15 @@ ASYNCHRONOUS = ("cuda",)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on that device. Only a copy to CUDA does not block."""
+    """Return the tensor on that device. Only a copy to CUDA does not block."""
     return tensor.to(device, non_blocking=device.type in ASYNCHRONOUS)
 
 
 def constant(values: Sequence[float], like: Tensor) -> Tensor:
-    """The values in the type, and on the device, of ``like``."""
+    """Return the values in the type, and on the device, of ``like``."""
     return to_device(torch.tensor(values, dtype=like.dtype), like.device)
 
 
 def indices(values: Sequence[int] | Sequence[list[int]] | Tensor, into: Tensor) -> Tensor:
-    """The values as an index on the device of ``into``."""
+    """Return the values as an index on the device of ``into``."""
     return to_device(torch.as_tensor(values, dtype=torch.long), into.device)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def herd(features: Tensor, count: int) -> Tensor:
-    """The rows of up to ``count`` exemplars. Any prefix is the best choice of its size too.
+    """Return the rows of up to ``count`` exemplars. Any prefix is the best choice of its size too.
 
     >>> herd(torch.tensor([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0], [2.0, 0.1]]), 2).tolist()
     [2, 3]

@@ -18,6 +18,7 @@ _FEWEST_ROWS, _NARROWEST = 128, 128  # below these, oneDNN's set-up costs more t
 
 @cache
 def blas_is_slow() -> bool:
+    """Tell whether this is an AMD processor with AVX-512, on which MKL's products are slow."""
     processor: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older PyTorch cannot tell
     wide_amd = processor.get("avx512_f") and "AMD" in processor.get("cpu_name", "")
     return bool(wide_amd) and torch.backends.mkl.is_available()
@@ -45,5 +46,5 @@ class _AsConvolutions(TorchFunctionMode):
 
 
 def fast_linears(sample: Tensor) -> AbstractContextManager:
-    """A context in which the linear layers on this tensor's device take the faster way."""
+    """Return a context in which the linear layers on this tensor's device take the faster way."""
     return _AsConvolutions() if sample.is_cpu and blas_is_slow() else nullcontext()

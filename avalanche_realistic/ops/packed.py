@@ -17,6 +17,7 @@ BAND = 512  # part of the checkpoint format
 
 
 def packed_length(side: int) -> int:
+    """Return the number of entries in one triangle of a square matrix, with its diagonal."""
     return side * (side + 1) // 2
 
 
@@ -50,7 +51,7 @@ def add_gram(packed: Tensor, rows: Tensor) -> None:
 
 
 def unpack(packed: Tensor) -> Tensor:
-    """The full symmetric matrix."""
+    """Return the full symmetric matrix."""
     side = isqrt(2 * len(packed))
     matrix = packed.new_empty(side, side)
     for start, stop, rectangle, triangle in _bands(packed):
@@ -60,7 +61,7 @@ def unpack(packed: Tensor) -> Tensor:
 
 
 def pack(matrix: Tensor) -> Tensor:
-    """The lower triangle of a square matrix."""
+    """Return the lower triangle of a square matrix."""
     packed = matrix.new_empty(packed_length(len(matrix)))
     for start, stop, rectangle, triangle in _bands(packed):
         rectangle.copy_(matrix[start:stop, :start])
@@ -69,6 +70,7 @@ def pack(matrix: Tensor) -> Tensor:
 
 
 def trace(packed: Tensor) -> float:
+    """Return the sum of the diagonal of a packed symmetric matrix."""
     blocks = (_square(triangle, stop - start) for start, stop, _, triangle in _bands(packed))
     return sum(float(to_float64(block.diagonal()).sum()) for block in blocks)
 

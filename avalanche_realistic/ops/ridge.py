@@ -33,7 +33,7 @@ def accumulate(
 
 
 def least_ridge(gram: Tensor, side: int) -> float:
-    """The smallest ridge that covers the rounding error of a packed Gram matrix of that side."""
+    """Return the smallest ridge that covers the rounding error of a packed Gram matrix."""
     size = packed.trace(gram)
     if not math.isfinite(size):
         raise ValueError("The features hold NaN or infinity. Check the images and learning rate.")
@@ -85,7 +85,7 @@ class RidgeProblem:
         return self._weights(solve_stably(self.matrix, self.right, ridge))
 
     def errors(self, features: Tensor, targets: Tensor, ridges: Sequence[float]) -> list[float]:
-        """The mean squared error on other rows for each ridge; infinite where the solve fails."""
+        """Return each ridge's mean squared error on other rows, or infinity if it fails."""
         found = {ridge: packed.solve(self.matrix, self.right, ridge) for ridge in ridges}
         solutions = {ridge: x for ridge, x in found.items() if x is not None}
         if not solutions:

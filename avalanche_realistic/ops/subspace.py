@@ -9,7 +9,7 @@ _BAND = 128
 
 
 def spectrum(columns: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-    """The squared singular values above ``floor``, largest first, and their left vectors.
+    """Return the squared singular values above ``floor``, largest first, and their left vectors.
 
     Decomposes the smaller of the two Gram matrices, which is far cheaper than an SVD.
     """
@@ -38,21 +38,21 @@ def square_factor(columns: Tensor) -> Tensor:
 
 
 def fewest_reaching(energies: Tensor, needed: float) -> int:
-    """How many leading energies it takes to reach ``needed``: all of them, if they cannot."""
+    """Tell how many leading energies it takes to reach ``needed``: all of them, if they cannot."""
     return min(len(energies), int((energies.cumsum(0) < needed).sum()) + 1) if needed > 0 else 0
 
 
 def orthonormal_after(old: Tensor, new: Tensor) -> Tensor:
-    """An orthonormal basis, column by column, of what ``new`` adds to the span of ``old``."""
+    """Return an orthonormal basis, column by column, of what ``new`` adds to ``old``'s span."""
     q, r = torch.linalg.qr(torch.cat([old, new], dim=1))
     return (q * r.diagonal().sign().where(r.diagonal() != 0, 1))[:, old.shape[1] :]
 
 
 def orthonormal_beside(basis: Tensor, new: Tensor) -> Tensor:
-    """The same, and far cheaper, for an orthonormal ``basis`` that ``new`` hardly overlaps."""
+    """Do :func:`orthonormal_after` cheaply, where ``new`` hardly overlaps an orthonormal basis."""
     return orthonormal_after(basis[:, :0], torch.addmm(new, basis, basis.T @ new, alpha=-1))
 
 
 def complement(basis: Tensor) -> Tensor:
-    """An orthonormal basis of all that is orthogonal to ``basis``."""
+    """Return an orthonormal basis of all that is orthogonal to ``basis``."""
     return torch.linalg.qr(basis, mode="complete").Q[:, basis.shape[1] :]

@@ -89,7 +89,7 @@ class FeatureCache:
         return self._connection.execute(query).fetchone()[0]
 
     def encoder_key(self, seen: Fingerprint, probe: Callable[[], Tensor]) -> bytes:
-        """The key of an encoder: what can be seen of it, and what it makes of a fixed image.
+        """Return the key of an encoder: what can be seen of it, and what it makes of a fixed image.
 
         :param probe: Encodes that image. It is called once for a network of the known libraries,
             and every time for one with a user's code, which may have changed out of sight.

@@ -58,7 +58,7 @@ class Stateful(nn.Module):
         super().__setattr__(name, value)  # type: ignore[arg-type]
 
     def bookkeeping(self) -> dict[str, Any]:
-        """The values of the kind ``bookkeeping`` that last for the run."""
+        """Return the values of the kind ``bookkeeping`` that last for the whole run."""
         return {name: getattr(self, name) for name in self._saved_as_json}
 
     def clear_caches(self) -> None:
@@ -117,7 +117,7 @@ def encode_bookkeeping(values: dict[str, Any]) -> Tensor:
 
 
 def decode_bookkeeping(encoded: Tensor) -> dict[str, Any]:
-    """The inverse of :func:`encode_bookkeeping`."""
+    """Return the inverse of :func:`encode_bookkeeping`."""
     return json.loads(bytes(encoded.tolist()))
 
 
@@ -126,7 +126,7 @@ def _stateful_parts(root: nn.Module) -> Iterator[tuple[str, Stateful]]:
 
 
 def task_state(root: nn.Module) -> dict[str, dict[str, object]]:
-    """The values that last for a task, by the name of their module and then by their own."""
+    """Return the values that last for a task, by the name of their module and then by their own."""
     return {
         path: {name: getattr(part, name) for name in part._at_task_start}
         for path, part in _stateful_parts(root)

@@ -36,18 +36,18 @@ class Exemplars(Stateful):
         return len(self.labels)
 
     def read(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """Those rows' images, in the range in which they were added, and their labels."""
+        """Return those rows' images, in the range in which they were added, and their labels."""
         rows = rows if isinstance(rows, slice) else indices(rows, self.labels)
         images = self.images[rows]
         as_bytes = self.raw and images.dtype == torch.uint8
         return images / 255 if as_bytes else images, self.labels[rows].long()
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """Up to ``count`` samples, uniformly and without replacement."""
+        """Return up to ``count`` samples, uniformly and without replacement."""
         return self.read(torch.randperm(len(self))[:count])
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """All samples, in the order in which they are stored."""
+        """Return all samples, in the order in which they are stored."""
         return (self.read(slice(start, start + size)) for start in range(0, len(self), size))
 
     def trim(self, per_class: int) -> None:

@@ -24,12 +24,12 @@ _DEEPEST, _WORDS = 6, 1024
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """The bytes of a tensor, on the host."""
+    """Return the bytes of a tensor, on the host."""
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def condensed(tensor: Tensor) -> Tensor:
-    """A random linear hash of each 4 kB of a tensor, so that little has to leave its device.
+    """Return a random linear hash of each 4 kB of a tensor, so that little has to leave its device.
 
     The sums are exact modulo 2⁶⁴. A change in one word always shows, and any other change hides
     with a chance of at most 2⁻³².

@@ -35,7 +35,7 @@ def check_covariance(covariance: Covariance) -> None:
 
 
 def covariance_sizes(width: int) -> list[Covariance]:
-    """The forms of a covariance, in rising order of memory."""
+    """Return the forms of a covariance, in rising order of memory."""
     return ["diagonal", *range(1, width // 2), "full"]
 
 
@@ -45,7 +45,7 @@ def _factor_length(width: int, covariance: Covariance) -> int:
 
 
 def gaussian_bytes(width: int, covariance: Covariance = "full") -> int:
-    """The size of one class's mean and covariance factor."""
+    """Return the size of one class's mean and covariance factor."""
     return 4 * (width + _factor_length(width, covariance))
 
 
@@ -138,14 +138,17 @@ class ClassGaussians(Stateful):
         return torch.cat([(rest + self.jitter).sqrt(), directions.flatten()])
 
     def factor(self, row: int) -> Tensor:
-        """An L of one class, whose covariance is L Lᵀ. In the full form it is lower-triangular."""
+        """Return an L of one class, whose covariance is L Lᵀ.
+
+        In the full form it is lower-triangular.
+        """
         if self.rank is None:
             return packed.unpack(self.triangles[row]).tril_()
         parts = self.triangles[row].view(-1, self.width)
         return torch.cat([parts[0].diag(), parts[1:].T], 1)
 
     def deviations(self, count: int, generator: torch.Generator) -> Iterator[Tensor]:
-        """For each class in turn, so many random rows with its covariance and a mean of zero."""
+        """Draw, for each class in turn, random rows with its covariance and a mean of zero."""
         width, like = self.width, self.means
         normal = partial(torch.randn, generator=generator, device=like.device, dtype=like.dtype)
         if self.rank is not None:
@@ -161,7 +164,7 @@ class ClassGaussians(Stateful):
             yield torch.cat([linear(noise[:, :n], square[n - _BAND : n, :n]) for n in ends], 1)
 
     def covariance(self, row: int) -> Tensor:
-        """The covariance matrix of one class, in float64."""
+        """Return the covariance matrix of one class, in float64."""
         factor = to_float64(self.factor(row))
         return factor @ factor.T
 

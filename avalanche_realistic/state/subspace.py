@@ -11,11 +11,12 @@ from avalanche_realistic.state.declarations import Stateful
 
 
 def rising_threshold(first: float, task: int, horizon: int | None) -> float:
-    """The share of energy to protect: it rises towards 1 over ``horizon`` tasks, then stays."""
+    """Return the share of energy to protect, which rises towards 1 over ``horizon`` tasks."""
     return first + (1 - first) * min(task, horizon - 1) / horizon if horizon else first
 
 
 def check_threshold(first: float, horizon: int | None) -> None:
+    """Refuse a threshold outside (0, 1], or a horizon of less than one task."""
     require_at_least(1, horizon=horizon)
     if not 0 < first <= 1:
         raise ValueError(f"threshold is a share above 0 and up to 1, not {first}.")
@@ -44,7 +45,7 @@ class Subspace(Stateful):
         return size - held if self.holds_free else held
 
     def free_part(self, rows: Tensor) -> Tensor:
-        """The rows without their protected components."""
+        """Return the rows without their protected components."""
         basis = self.basis.to(rows)
         coordinates = rows @ basis
         if self.holds_free:

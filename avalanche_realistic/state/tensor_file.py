@@ -22,7 +22,7 @@ class DamagedCheckpoint(ValueError):
 
 
 def checksum(tensors: dict[str, Tensor], text: str = "") -> str:
-    """A hash of the tensors' names and bytes, and of a text."""
+    """Return a hash of the tensors' names and bytes, and of a text."""
     digest = xxh3_128(text.encode())
     for name in sorted(tensors):
         digest.update(name.encode())
@@ -58,7 +58,7 @@ def write(path: str | PathLike[str], content: object) -> None:
 
 
 def read(path: str | PathLike[str], device: torch.device | str = "cpu") -> Any:
-    """The content that :func:`write` stored, with its tensors on ``device``."""
+    """Return the content that :func:`write` stored, with its tensors on ``device``."""
     if Path(path).is_dir():
         raise IsADirectoryError(
             f"{path} is a folder, but a checkpoint is a file. That of a run is "

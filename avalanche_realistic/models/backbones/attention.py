@@ -62,7 +62,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 def attend(
     attn: Attention, edit: BlockEdit, rows: int | None, rotation: Tensor | None, x: Tensor
 ) -> Tensor:
-    """The attention's output for the first ``rows`` tokens, or for all.
+    """Return the attention's output for the first ``rows`` tokens, or for all.
 
     :param rotation: The patches' rotary position embedding. Prompts and prefixes have no position,
         so, like the class token, they are not rotated.

@@ -17,7 +17,9 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What a backbone expects. ``None`` stands for "anything", or for "no normalisation".
+    """Describes the images that a backbone expects.
+
+    ``None`` stands for any size or number of channels, and for no normalisation.
 
     :param interpolation: How test images are resized, unless a method's transforms say otherwise.
     :param crop: Test images are resized to ``size / crop`` and then cropped, on the same terms.
@@ -33,12 +35,13 @@ class InputSpec:
 
 @dataclass
 class BlockEdit:
-    """What a method adds to one transformer block, for one pass.
+    """Describes what a method adds to one transformer block, for one pass.
 
-    :param prefix: Batch x 2p x width: p extra keys, then p extra values.
-    :param qkv: Gives the queries, keys and values in place of the block's own projection.
-    :param beside_mlp: Reads the residual stream after attention, and its result is added to the
-        block's output. An adapter goes here.
+    :param prefix: A tensor of batch x 2p x width, which holds p extra keys and then p extra values.
+    :param qkv: A function that gives the queries, keys and values, in place of the block's own
+        projection.
+    :param beside_mlp: A function, such as an adapter, that reads the tokens after attention. Its
+        result is added to the block's output.
     """
 
     prefix: Tensor | None = None
@@ -60,7 +63,7 @@ class Stage(NamedTuple):
 
 
 class Backbone:
-    """A user's network as a feature extractor. It is never changed, so it may be shared.
+    """Wraps a user's network as a feature extractor. It never changes the network.
 
     This class serves any ``nn.Module``. Subclasses know the families of pretrained networks.
 
@@ -142,10 +145,10 @@ class Backbone:
     def features(
         self, images: Tensor, edits: Edits | None = None, tap: Tap | None = None
     ) -> Tensor:
-        """One row for each prepared image: what the network's own classifier would read.
+        """Return one row for each prepared image: what the network's own classifier would read.
 
         :param edits: Additions to transformer blocks, by the block's index.
-        :param tap: Sees the output of every stage but the last.
+        :param tap: A function that is shown the output of every stage but the last.
         """
         watch = tap and partial(self._tap, tap, images.shape[-2] / images.shape[-1])
         if self.has_blocks:
@@ -182,7 +185,7 @@ class Backbone:
 
 
 def input_of(layer: nn.Module, run: Callable[[], object]) -> Tensor:
-    """What the layer reads when ``run`` last calls it."""
+    """Return what the layer reads when ``run`` last calls it."""
     inputs: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
         run()

@@ -33,7 +33,7 @@ class OpenClip(Backbone):
 
     @staticmethod
     def fits(module: nn.Module) -> bool:
-        """Whether the module has open_clip's interface."""
+        """Tell whether the module has open_clip's interface."""
         return all(hasattr(module, name) for name in ("encode_image", "encode_text", "visual"))
 
     @property
@@ -127,11 +127,11 @@ class OpenClip(Backbone):
         return self.module.logit_scale.exp()
 
     def tokenize(self, texts: list[str]) -> Tensor:
-        """One row of tokens for each text, from the model's own tokenizer."""
+        """Return one row of tokens for each text, from the model's own tokenizer."""
         return tokenizer_of(self.module)(texts)
 
     def text_features(self, tokens: Tensor, edits: Edits | None = None) -> Tensor:
-        """One row of features for each row of tokens.
+        """Return one row of features for each row of tokens.
 
         :param tokens: On the CPU, where their length is known without waiting for a GPU.
         """

@@ -22,14 +22,14 @@ def _parts(name: str) -> tuple[str, str]:
 
 
 def is_open_clip_name(name: str) -> bool:
-    """Whether the name starts with one of open_clip's architectures."""
+    """Tell whether the name starts with one of open_clip's architectures."""
     import open_clip
 
     return _parts(name)[0] in open_clip.list_models()
 
 
 def tag_adds_quick_gelu(name: str) -> bool:
-    """Whether weights other than OpenAI's need QuickGELU, which their architecture lacks."""
+    """Tell whether weights other than OpenAI's need QuickGELU, which their architecture lacks."""
     import open_clip
 
     architecture, tag = _parts(name)
@@ -40,7 +40,7 @@ def tag_adds_quick_gelu(name: str) -> bool:
 def create(
     name: str, image_size: int | None, pretrained: bool, weights: WeightsFile | None = None
 ) -> nn.Module:
-    """The open_clip model ``ARCHITECTURE.TAG``, or the one on the hub or in a folder."""
+    """Return the open_clip model ``ARCHITECTURE.TAG``, or the one on the hub or in a folder."""
     import open_clip
 
     loads = pretrained and not weights
@@ -86,7 +86,7 @@ def _create_built_in(name: str, image_size: int | None, loads: bool, has_file: b
 
 
 def tokenizer_of(model: Any) -> Callable[[list[str]], Tensor]:
-    """The tokenizer that an open_clip model was trained with."""
+    """Return the tokenizer that an open_clip model was trained with."""
     import open_clip
 
     name = getattr(model, "pretrained_cfg", {}).get("tokenizer")

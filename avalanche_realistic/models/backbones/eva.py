@@ -17,7 +17,7 @@ class TimmEva(TimmViT):
 
     @staticmethod
     def fits(module: nn.Module) -> bool:
-        """Whether the module computes exactly what timm's ``Eva`` does."""
+        """Tell whether the module computes exactly what timm's ``Eva`` does."""
         return is_standard(module, Eva, [EvaBlock, EvaBlockPostNorm], [EvaAttention, AttentionRope])
 
     def _embed(self, images: Tensor) -> tuple[Tensor, list[Tensor | None]]:

@@ -10,12 +10,12 @@ _HUB_PREFIXES = (HUB, "hf_hub:", "hf:")
 
 
 def has_prefix(name: str) -> bool:
-    """Whether the name says outright that it is on the hub or in a folder."""
+    """Tell whether the name says outright that it is on the hub or in a folder."""
     return name.startswith((*_HUB_PREFIXES, FOLDER))
 
 
 def place_of(name: str) -> str | None:
-    """The name as ``hf-hub:owner/model`` or ``local-dir:folder``, if it can mean either."""
+    """Return the name as ``hf-hub:owner/model`` or ``local-dir:folder``, if it can mean either."""
     if name.startswith(_HUB_PREFIXES):
         return HUB + name.partition(":")[2]
     path = Path(name.removeprefix(FOLDER)).expanduser()
@@ -29,7 +29,7 @@ def place_of(name: str) -> str | None:
 
 
 def split(place: str) -> tuple[str, str | None]:
-    """A place's folder or hub id, and the hub's revision if one follows an ``@``."""
+    """Return a place's folder or hub id, and the hub's revision if one follows an ``@``."""
     if place.startswith(FOLDER):
         return place.removeprefix(FOLDER), None
     repository, _, revision = place.removeprefix(HUB).partition("@")
@@ -53,7 +53,7 @@ def _configuration(place: str, name: str) -> dict[str, object]:
 
 
 def library_of(place: str) -> Literal["timm", "open_clip", "transformers"]:
-    """The library that reads this model. Where several can, the first of these three."""
+    """Return the library that reads this model. Where several can, the first of these three."""
     configuration = _configuration(place, "config.json")
     if "architecture" in configuration:
         return "timm"

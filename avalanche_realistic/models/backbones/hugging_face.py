@@ -33,7 +33,10 @@ def require_transformers(user: str) -> None:
 def create(
     place: str, image_size: int | None, pretrained: bool, weights: WeightsFile | None = None
 ) -> nn.Module:
-    """The model on the hub or in a folder, without its classifier. No code in it is ever run."""
+    """Return the model on the hub or in a folder, without its classifier.
+
+    No code in it is ever run.
+    """
     require_transformers(f"The backbone {place}")
     from transformers import AutoConfig, AutoModel
 
@@ -126,7 +129,7 @@ class TransformersModel(Backbone):
 
     @staticmethod
     def fits(module: nn.Module) -> bool:
-        """Whether the module is a model of transformers that reads images."""
+        """Tell whether the module is a model of transformers that reads images."""
         homes = (kind.__module__ for kind in type(module).__mro__)
         is_theirs = any(home == "transformers.modeling_utils" for home in homes)
         return is_theirs and "pixel_values" in inspect.signature(module.forward).parameters

@@ -23,12 +23,12 @@ from avalanche_realistic.models.backbones.weights import WeightsFile
 
 
 def is_timm_name(name: str) -> bool:
-    """Whether timm knows the architecture."""
+    """Tell whether timm knows the architecture."""
     return timm.is_model(name)
 
 
 def similar_names(name: str) -> list[str]:
-    """A few of timm's models whose names start alike."""
+    """Return a few of timm's models whose names start alike."""
     return timm.list_models(f"{name.split('.')[0][:8]}*")[:5]
 
 
@@ -55,20 +55,20 @@ def _size_of_patch_embedding(model: nn.Module) -> tuple[int, int] | None:
 
 
 def states_its_size(name: str) -> bool:
-    """Whether the architecture keeps an image size in its patch embedding."""
+    """Tell whether the architecture keeps an image size in its patch embedding."""
     with torch.device("meta"):
         return _size_of_patch_embedding(timm.create_model(name)) is not None
 
 
 def takes_size_by_name(name: str) -> bool:
-    """Whether this is one of timm's own names, of an architecture that is built for one size."""
+    """Tell whether this is timm's own name of an architecture that is built for one size."""
     return is_timm_name(name) and _has_fixed_size(name)
 
 
 def create(
     name: str, image_size: int | None, pretrained: bool, weights: WeightsFile | None = None
 ) -> nn.Module:
-    """The timm model of that name, without its classifier."""
+    """Return the timm model of that name, without its classifier."""
     is_sized = _has_fixed_size(name) or (image_size and states_its_size(name))
     options = {"img_size": image_size} if is_sized else {}
     downloads = pretrained and not weights
@@ -118,7 +118,7 @@ class TimmModel(Backbone):
 
     @staticmethod
     def fits(module: nn.Module) -> bool:
-        """Whether the module has timm's interface."""
+        """Tell whether the module has timm's interface."""
         return hasattr(module, "forward_head")
 
     @property

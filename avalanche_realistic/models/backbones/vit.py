@@ -19,13 +19,13 @@ from avalanche_realistic.models.patching import call_as, has_users_hooks
 
 
 def is_stock(part: nn.Module, *kinds: type, step: str = "forward") -> bool:
-    """Whether the module's method ``step`` is the unchanged one of any of these classes."""
+    """Tell whether the module's method ``step`` is the unchanged one of any of these classes."""
     function = getattr(getattr(part, step), "__func__", None)
     return any(function is getattr(kind, step) for kind in kinds)
 
 
 def is_standard(model: nn.Module, kind: type, blocks: list[type], attentions: list[type]) -> bool:
-    """Whether a model computes what timm's class ``kind`` does, with these kinds of parts."""
+    """Tell whether a model computes what timm's class ``kind`` does, with these kinds of parts."""
     return (
         isinstance(model, kind)
         and all(is_stock(model, kind, step=step) for step in ("forward_features", "forward_head"))
@@ -43,7 +43,7 @@ class TimmViT(TimmModel):
 
     @staticmethod
     def fits(module: nn.Module) -> bool:
-        """Whether the module computes exactly what timm's standard ViT does."""
+        """Tell whether the module computes exactly what timm's standard ViT does."""
         return is_standard(module, VisionTransformer, [Block], [Attention])
 
     @cached_property
@@ -74,7 +74,7 @@ class TimmViT(TimmModel):
         return token[0, 0] + places[0, 0] if has_place else token[0, 0]
 
     def prompt_features(self, images: Tensor, prompts: Tensor, edits: Edits) -> Tensor:
-        """The mean output of prompt tokens that go before the class token, as L2P reads it.
+        """Return the mean output of prompt tokens that go before the class token, as L2P reads it.
 
         :param prompts: Batch x tokens x width. They get no position embedding.
         """

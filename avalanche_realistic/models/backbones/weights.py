@@ -98,7 +98,7 @@ class WeightsFile:
             )
 
     def tensors_for(self, model: nn.Module) -> dict[str, Tensor]:
-        """The network's tensors, without the prefixes that this model's own names do not have."""
+        """Return the network's tensors, without any prefix that this model's names lack."""
         own, tensors = {name.partition(".")[0] for name in model.state_dict()}, self._tensors
         while True:
             found = {name.partition(".")[0] for name in tensors if "." in name} - own

@@ -116,7 +116,7 @@ class EASEClassifier(AdapterSets[SubspaceHead]):
         return self.temporary[0](features) if self.temporary else by_class_id(features[:, :0], [])
 
     def in_all_spaces(self, images: Tensor, context: PassContext) -> Tensor:
-        """Batch x sets x width features."""
+        """Return the features under every task's adapters, as batch x tasks x width."""
         return torch.stack([self.features_under(one, images, context) for one in self.sets], 1)
 
     def predict(self, images: Tensor, context: PassContext) -> Output:
@@ -128,16 +128,23 @@ class EASEClassifier(AdapterSets[SubspaceHead]):
 
 
 class EASEPlugin(MeasuringPlugin[EASEClassifier]):
-    """EASE (Zhou et al., CVPR 2024, arXiv:2403.12030).
+    """EASE: expandable subspace ensemble (Zhou et al., CVPR 2024).
 
-    Each task trains a fresh set of adapters, which gives it a feature space of its own. Old
-    classes have no images left to measure in a new space, so their means there are mixed from
-    those of similar, newer classes. A class of task i scores cos(f_i, P[c, i]) plus α times its
-    mean cosine in the other spaces. Stores each task's adapters, and each class's mean in each
-    space. A prediction takes one pass for each task.
+    Each task trains a fresh set of adapters, which gives it a feature space of its own. Old classes
+    have no images left to measure in a new space, so their means there are mixed from those of
+    similar, newer classes. With t + 1 spaces, a class c of task i gets the score::
+
+        cos(f_i, P[c, i]) + α / t · Σ_{j ≠ i} cos(f_j, P[c, j])
+
+    Here f_j is the image's feature in space j, and P[c, j] is the class's mean there. A prediction
+    takes one pass through the backbone for each task.
+
+    It stores each task's adapters, and each class's mean in each space.
+
+    Paper: https://arxiv.org/abs/2403.12030
 
     :param adapter_rank: The width of the adapters' bottleneck.
-    :param alpha: α, the weight of the other tasks' spaces.
+    :param alpha: The weight α of the other tasks' spaces.
 
     >>> plugin = EASEPlugin(adapter_rank=16)
     """

@@ -29,7 +29,7 @@ from avalanche_realistic.strategy import Strategy
 
 
 def free_directions(subspace: Subspace, moment: Tensor, rank: int) -> Tensor:
-    """The fixed factor A of a task's update B A.
+    """Return the fixed factor A of a task's update B A.
 
     Its rows are the leading singular vectors of the task's inputs, after the old tasks' directions
     have been projected out. The authors divide them by √3. Where no direction is left, rows are 0.
@@ -77,7 +77,7 @@ class InfLoRAClassifier(LowRankClassifier):
         return _peft_layer(torch.addmm(qkv.weight, up, self.down[block]), qkv.bias, self.rank)
 
     def live_factors(self) -> list[tuple[Tensor, Tensor]]:
-        """The current task's A and B in each block."""
+        """Return the current task's A and B in each block."""
         names = "lora_A.task.weight", "lora_B.task.weight"
         return [(m.get_parameter(names[0]), m.get_parameter(names[1])) for m in self.live]
 
@@ -120,12 +120,12 @@ class InfLoRAClassifier(LowRankClassifier):
         return _recording(layers, self.moments) if self.moments else layers
 
     def no_moments(self) -> list[Tensor]:
-        """A zero matrix for each block."""
+        """Return a zero matrix for each block, to sum input moments into."""
         return [to_float64(self.down.new_zeros(self.width, self.width)) for _ in self.down]
 
     @torch.no_grad()
     def input_moments(self, batches: Iterable[Tensor]) -> list[Tensor]:
-        """For each block, the sum of x xᵀ over all tokens of the augmented images."""
+        """Return, for each block, the sum of x xᵀ over all tokens of the augmented images."""
         moments = self.no_moments()
         projections = _recording(self.folded_projections(), moments)
         for images in batches:
@@ -153,20 +153,32 @@ class _OldInputs(Stateful):
 
 
 class InfLoRAPlugin(LowRankPlugin[InfLoRAClassifier]):
-    """InfLoRA (Liang and Li, CVPR 2024, arXiv:2404.00228).
+    """InfLoRA: interference-free low-rank adaptation (Liang and Li, CVPR 2024).
 
-    Each task trains the B of a low-rank update to the keys and values. Its A is fixed to the
-    task's strongest input directions outside those of old tasks, which takes one pass over the
-    data before training and one after. Stores the old directions, the head, and each task's
-    factors: the authors merge these into the backbone, and we leave the backbone as it is.
+    Each task adds a low-rank update to the key and value weights of a frozen vision transformer.
+    The factor A is fixed so that the update hardly changes the outputs for old tasks, and only B is
+    trained::
+
+        W_t = W_(t−1) + B_t A_t
+
+    The rows of A are the strongest directions of the task's inputs, after the directions that old
+    tasks use have been projected out. Finding these takes one pass over the data before training
+    and one after.
+
+    It stores the old tasks' directions, the head, and each task's factors. The authors merge the
+    factors into the backbone, whereas we leave the backbone as it is.
+
+    Paper: https://arxiv.org/abs/2404.00228
 
     :param rank: The rank of each task's update.
-    :param threshold: The share of the first task's input energy to protect.
-    :param horizon: The expected number of tasks, over which the threshold rises towards 1 as in
-        the paper. By default it stays constant.
-    :param max_directions: The most that a task adds to a basis, whatever the threshold asks.
-    :param online: Read each sample once: A comes from the first batch, and the old directions
-        are gathered while training. This is our variant, not the authors'.
+    :param threshold: The share of the first task's input energy (its sum of squared singular
+        values) that later tasks must leave undisturbed.
+    :param horizon: The expected number of tasks, over which the threshold rises towards 1 as in the
+        paper. By default it stays constant.
+    :param max_directions: The most directions that one task may protect in a block, whatever the
+        threshold asks for.
+    :param online: Read each sample once: A comes from the first batch, and the old directions are
+        gathered while training. This is our variant, not the authors'.
 
     >>> plugin = InfLoRAPlugin(horizon=10)
     """

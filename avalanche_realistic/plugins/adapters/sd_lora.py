@@ -103,15 +103,23 @@ def _project(qkv: Projection, branches: list[tuple[Tensor, ...]], x: Tensor) -> 
 
 
 class SDLoRAPlugin(LowRankPlugin[SDLoRAClassifier]):
-    """SD-LoRA (Wu et al., ICLR 2025, arXiv:2501.13198), as in the authors' code.
+    """SD-LoRA: scalable decoupled low-rank adaptation (Wu et al., ICLR 2025).
 
-    Each task adds a low-rank update to the queries and values. Old updates keep their direction,
-    and their magnitudes keep learning. Stores all factors, the magnitudes and the head. With
-    ``initialization="paper"`` each task resets all magnitudes, which blows up the small updates of
-    a short task; by default the old ones keep their size.
+    Each task adds a low-rank update to the query and value weights of a frozen vision transformer.
+    The updates of old tasks keep their direction, while their magnitudes α go on learning. As in
+    the authors' code, the update of the current task t is not normalised::
 
-    :param rank: One rank, or one for each task with the last repeated. The paper's
-        rank-reduction schedule is ``[10, 10, 10, 10, 8, 8, 8, 8, 6]``.
+        W = W_0 + Σ_{k < t} α_k B_k A_k / (‖A_k‖ ‖B_k‖) + α_t B_t A_t
+
+    With ``initialization="paper"`` each task resets all magnitudes, which blows up the small
+    updates of a short task. By default the old updates keep their size.
+
+    It stores all tasks' factors, the magnitudes and the head.
+
+    Paper: https://arxiv.org/abs/2501.13198
+
+    :param rank: One rank, or one for each task with the last repeated. The paper's rank-reduction
+        schedule is ``[10, 10, 10, 10, 8, 8, 8, 8, 6]``.
     :param magnitude: The magnitude that a task starts with. The authors use 0.8.
 
     >>> plugin = SDLoRAPlugin(rank=[10, 10, 10, 10, 8, 8, 8, 8, 6])

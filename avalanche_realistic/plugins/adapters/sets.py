@@ -41,13 +41,13 @@ class AdapterSets(Classifier[HeadT]):
         return self.sets[-1](self.encoder, view) if self.sets else super().encode(view)
 
     def features_under(self, adapters: nn.Module, images: Tensor, context: PassContext) -> Tensor:
-        """The features under one set, of images that have been through ``apply_custom``."""
+        """Return the features under one set, of images that have been through ``apply_custom``."""
         if images.requires_grad:
             return adapters(self.encoder, self.prepare.standard(images, augment=False))
         return self.cached_features(images, context, adapters)
 
     def predict(self, images: Tensor, context: PassContext) -> Output:
-        """The pass in evaluation mode, of images that have been through ``apply_custom``."""
+        """Return the pass in evaluation mode, of images that have been through ``apply_custom``."""
         raise NotImplementedError
 
     def run(self, images: Tensor, context: PassContext) -> Output:
@@ -58,6 +58,6 @@ class AdapterSets(Classifier[HeadT]):
         return Output(self.classify(features), features, view)
 
     def mean_prediction(self, first: Tensor, second: Tensor) -> Tensor:
-        """The logarithm of the mean of two logits' softmaxes."""
+        """Return the logarithm of the mean of two logits' softmaxes."""
         mean = torch.logaddexp(first.log_softmax(1), second.log_softmax(1)) - math.log(2)
         return only_classes(mean, self.head.classes)

@@ -45,7 +45,7 @@ def ageing_factor(task: int, tasks: int) -> float:
 
 
 def ageing_factors(classes: Sequence[int], tasks: Sequence[list[int]]) -> list[float]:
-    """The :func:`ageing_factor` of each class, by the latest of the tasks that had it."""
+    """Return the :func:`ageing_factor` of each class, by the latest of the tasks that had it."""
     latest = {label: number for number, labels in enumerate(tasks) for label in labels}
     return [ageing_factor(latest.get(label, 0), len(tasks)) for label in classes]
 
@@ -128,18 +128,25 @@ def _is_users(function: Callable[..., object]) -> bool:
 
 
 class AlignmentPlugin(AddonPlugin):
-    """Classifier alignment (SLCA; Zhang et al., ICCV 2023, arXiv:2303.05118) as an add-on.
+    """SLCA's classifier alignment, as an add-on to another method (Zhang et al., ICCV 2023).
 
-    A head that learns one task at a time never compares classes of different tasks. After each
-    task this stores a Gaussian of each class's features, and from the second task on refits a
-    copy of the head on draws from all of them. The copy predicts; training goes on from the
-    original. It suits methods whose features drift little, such as prompts and LoRA. Stores the
-    Gaussians and the copy.
+    A head that learns one task at a time never compares classes of different tasks. This add-on
+    fits a Gaussian to each class's features. After every task but the first, it trains a copy of
+    the head by cross-entropy on features that are drawn for all classes c::
+
+        f ~ N(μ_c, Σ_c)
+
+    The copy makes the predictions, and training goes on from the original head. It suits methods
+    whose features drift little, such as prompts and LoRA. List it beside the method in ``plugins``.
+
+    It stores the Gaussians and the copy of the head.
+
+    Paper: https://arxiv.org/abs/2303.05118
 
     :param covariance: ``"full"`` is the paper's. Our variants for small budgets keep the
         ``"diagonal"``, or that and a number of principal directions.
-    :param epochs: The epochs of refitting.
-    :param lr: Their learning rate.
+    :param epochs: The number of epochs for which the head is refitted.
+    :param lr: The learning rate of the refitting.
     :param draws: The features drawn for each class in an epoch, which is also the batch size.
     :param ageing: Shrink the means of older classes, by up to a tenth.
     :param normalise_logits: Divide the logits by their norm in the loss, against overconfidence.

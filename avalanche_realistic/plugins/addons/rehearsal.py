@@ -15,18 +15,26 @@ from avalanche_realistic.strategy import Strategy
 
 
 def replay_loss(model: Classifier, buffer: Exemplars, count: int, context: PassContext) -> Tensor:
-    """The cross-entropy, over all classes seen, of up to ``count`` images from the buffer."""
+    """Return the cross-entropy, over all classes seen, of up to ``count`` stored images."""
     images, labels = buffer.draw(count)
     with norms_for(model, images):
         return F.cross_entropy(model.run(images, context).logits, labels)
 
 
 class RehearsalPlugin(AddonPlugin):
-    """Experience replay (Chaudhry et al., arXiv:1902.10486) as an add-on.
+    """Experience replay, as an add-on to another method (Chaudhry et al., 2019).
 
-    A reservoir keeps a uniform sample of the stream, as bytes. From the second task on, each step
-    adds the cross-entropy of a stored batch over all classes, and the old classes' rows of the
-    head learn too. The method's own loss on the stream stays as it is. No image is read twice.
+    Reservoir sampling keeps a uniform sample of the images seen so far. From the second task on,
+    each step draws a batch (x′, y′) of them, and adds its cross-entropy over all classes::
+
+        loss = the method's own loss + CE(x′, y′)
+
+    The head's rows for old classes then learn too. No image of the stream is read twice. List this
+    plugin beside the method in ``plugins``.
+
+    It stores the images, as bytes, and their labels.
+
+    Paper: https://arxiv.org/abs/1902.10486
 
     :param memory_size: The number of images to store.
     :param replay_size: The stored images in each step. By default as many as the batch has.

@@ -31,7 +31,7 @@ SetsT = TypeVar("SetsT", bound=AdapterSets)
 
 
 def cosine_head(backbone: nn.Module, scale: float) -> CosineHead:
-    """The head of SSIAT and TUNA."""
+    """Return the head of SSIAT and TUNA."""
     head = CosineHead(feature_width(backbone), scale=scale)
     head.bound = HEAD_BOUND
     return head
@@ -48,9 +48,10 @@ class AlignedPlugin(MeasuringPlugin[ModelT]):
 
     :param covariance: ``"full"`` is the paper's. Our variants for small budgets keep the
         ``"diagonal"``, or that and a number of principal directions.
-    :param alignment_epochs: The epochs of alignment. With 0 there is none.
-    :param alignment_lr: Their learning rate.
-    :param alignment_decay: Their weight decay.
+    :param alignment_epochs: The number of epochs for which the head is refitted on features drawn
+        from the Gaussians, which is called alignment. With 0 there is none.
+    :param alignment_lr: The learning rate of the alignment.
+    :param alignment_decay: The weight decay of the alignment.
     :param draws: The features drawn for each class in an epoch of alignment, which is also its
         batch size. ``None`` stands for five times the strategy's batch size.
     :cvar jitter: What is added to the diagonal of each covariance.
@@ -86,7 +87,7 @@ class AlignedPlugin(MeasuringPlugin[ModelT]):
         return plan.classes * gaussian_bytes(plan.width, self.covariance)
 
     def make_model(self, backbone: nn.Module) -> ModelT:
-        """The method's model around the user's."""
+        """Return the method's model, built around the user's network."""
         raise NotImplementedError
 
     def build(self, backbone: nn.Module) -> ModelT:
@@ -172,7 +173,7 @@ class AlignedSetsPlugin(AlignedPlugin[SetsT]):
         require_vit(backbone, type(self).__name__)
 
     def set_bytes(self, plan: Plan) -> int:
-        """The size of one set of adapters."""
+        """Return the size of one set of adapters."""
         return adapter_bytes(plan.encoder, self.adapter_rank)
 
     def resume(self, strategy: Strategy) -> None:

@@ -24,7 +24,10 @@ _HEAD_RATE = 0.1  # the head's share of the learning rate
 
 
 def separation_loss(old_means: Tensor, features: Tensor) -> Tensor:
-    """The cross-entropy of V Vᵀ / 0.8, where V stacks both and each row's target is itself."""
+    """Return a loss that keeps the features apart from each other and from the old means.
+
+    It is the cross-entropy of V Vᵀ / 0.8, where V stacks both, and each row's target is itself.
+    """
     rows = torch.cat([old_means, features])
     return F.cross_entropy(
         rows @ rows.T / _TEMPERATURE, torch.arange(len(rows), device=rows.device)
@@ -86,18 +89,27 @@ class _MergingState(AlignedState):
 
 
 class MOSPlugin(AlignedSetsPlugin[MOSClassifier]):
-    """MOS (Sun et al., AAAI 2025, arXiv:2412.09441).
+    """MOS: model surgery (Sun et al., AAAI 2025).
 
     Each task trains a set of adapters θ, which every step pulls towards the mean Ā of the earlier
-    sets: θ ← 0.9 θ + 0.1 Ā. At test time the first set guesses a class, that class's set guesses
-    again, and so on until the set stays the same. Stores each task's adapters and their mean, the
-    aligned head, and a Gaussian and a first-set mean for each class.
+    tasks' sets::
+
+        θ ← (1 − momentum) θ + momentum Ā
+
+    At test time, the first task's adapters guess a class. The adapters of that class's task guess
+    again, and so on until the task stays the same.
+
+    It stores each task's adapters and their mean, the aligned head, and for each class a Gaussian
+    and its mean under the first task's adapters.
+
+    Paper: https://arxiv.org/abs/2412.09441
 
     :param momentum: The share of the way to Ā that one pull covers.
-    :param separation: The weight of the loss that keeps features apart, and off the old means.
+    :param separation: The weight of the loss that keeps features away from each other and from the
+        old classes' means.
     :param merging: ``"paper"`` pulls once in each step. The authors' code also pulls before each
-        block of every pass, even at test time, which soon replaces each set with its Ā.
-        ``"code"`` trains like that, and predicts with those Ā, so that testing changes nothing.
+        block of every pass, even at test time, which soon replaces each set with its Ā. ``"code"``
+        trains like that, and predicts with those Ā, so that testing changes nothing.
 
     >>> plugin = MOSPlugin(merging="code")
     """

@@ -17,15 +17,23 @@ from avalanche_realistic.strategy import Strategy
 
 
 class SLCAPlugin(AlignedPlugin[Classifier[LinearHead]]):
-    """SLCA (Zhang et al., ICCV 2023, arXiv:2303.05118).
+    """SLCA: slow learner with classifier alignment (Zhang et al., ICCV 2023).
 
-    The whole backbone learns, but at a hundredth of the head's rate, so its features drift little.
-    After each task, a copy of the head is refitted on draws from N(κ_c μ_c, Σ_c) for all classes,
-    with normalised logits, and that copy predicts. Stores the backbone, both heads, and a Gaussian
-    for each class.
+    The whole backbone learns, but at a hundredth of the head's learning rate, so its features drift
+    little. After each task, a copy of the head is trained with normalised logits on features that
+    are drawn for all classes c::
 
-    :param backbone_rate: The backbone's learning rate, as a share of the optimizer's highest.
-        A parameter group that is slower already keeps its own rate.
+        f ~ N(κ_c μ_c, Σ_c)
+
+    The factor κ shrinks the means of older classes by up to a tenth. The copy makes the
+    predictions.
+
+    It stores the backbone, both heads, and a Gaussian for each class.
+
+    Paper: https://arxiv.org/abs/2303.05118
+
+    :param backbone_rate: The backbone's learning rate, as a share of the optimizer's highest. A
+        parameter group that is slower already keeps its own rate.
 
     >>> plugin = SLCAPlugin(covariance=32)
     """

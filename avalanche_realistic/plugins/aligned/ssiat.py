@@ -38,7 +38,7 @@ class SemanticShift(Stateful):
         self.declare("feature", lifetime="task", sums=[], count=0)
 
     def add(self, means: Tensor, before: Tensor, after: Tensor) -> None:
-        """Take a batch of features."""
+        """Add a batch of features from before and after the task to the estimate."""
         means, before, after = to_float64(means), to_float64(before), to_float64(after)
         weights = (-torch.cdist(means, before).square() / (2 * _BANDWIDTH**2)).exp() + _LEAST_WEIGHT
         parts = [weights.sum(1, keepdim=True), weights @ before, weights @ after, after.sum(0)]
@@ -46,7 +46,10 @@ class SemanticShift(Stateful):
         self.count += len(after)
 
     def estimate(self, paired: bool = True) -> Tensor:
-        """The shift of each mean. Unpaired, it is the expectation when the b_n are shuffled."""
+        """Return the shift of each mean.
+
+        Unpaired, it is the expectation when the b_n are shuffled.
+        """
         weights, before, after, unweighted = self.sums
         return (after / weights if paired else unweighted / self.count) - before / weights
 
@@ -75,19 +78,27 @@ class _DriftState(AlignedState):
 
 
 class SSIATPlugin(AlignedPlugin[SSIATClassifier]):
-    """SSIAT (Tan et al., CVPR 2024, arXiv:2403.19979).
+    """SSIAT: semantically-shifted incremental adapter tuning (Tan et al., CVPR 2024).
 
-    One set of adapters learns through all tasks, with nothing to hold it back. Each old class mean
-    then moves by Σ k_n (b_n − a_n) / Σ k_n, the drift of the current images that lay near it, and
-    the cosine head is aligned on all classes' Gaussians. Stores the adapters, the head, and a
-    Gaussian for each class.
+    One set of adapters learns through all tasks, with nothing to hold it back. After a task, each
+    old class mean μ is moved as the task's images near it have moved::
+
+        μ ← μ + Σ k_n (b_n − a_n) / Σ k_n
+
+    Here a_n and b_n are image n's features before and after the task, and k_n is a Gaussian kernel
+    of the distance from a_n to μ. The cosine head is then refitted on features drawn from all
+    classes' Gaussians.
+
+    It stores the adapters, the head, and a Gaussian for each class.
+
+    Paper: https://arxiv.org/abs/2403.19979
 
     :param adapter_rank: The width of the adapters' bottleneck.
-    :param scale: The factor of the cosines.
-    :param margin: What training takes off the true class's cosine.
+    :param scale: The factor that turns cosines into logits.
+    :param margin: The margin that training subtracts from the true class's cosine.
     :param later_epochs: The most epochs of each task after the first. By default, the strategy's.
-    :param paired: Compare each image with itself, as in the paper. The authors' code shuffles
-        the images between the two passes, and ``False`` gives the expected result of that.
+    :param paired: Compare each image with itself, as in the paper. The authors' code shuffles the
+        images between the two passes, and ``False`` gives the expected result of that.
 
     >>> plugin = SSIATPlugin(later_epochs=10)
     """

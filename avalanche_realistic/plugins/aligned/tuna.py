@@ -31,7 +31,11 @@ def merge(values: Tensor) -> Tensor:
 
 
 def overlap(newest: AdapterTuning, earlier: Sequence[AdapterTuning]) -> Tensor:
-    """Σ_i of the mean over the blocks of |ū · ū_i|, where ū is the mean of Up's unit rows."""
+    """Measure how far the newest adapters' up-projections point the way of earlier tasks'.
+
+    This is the sum over earlier tasks i of the mean over the blocks of |ū · ū_i|, where ū is the
+    mean of an up-projection's normalised rows.
+    """
 
     def mean_rows(adapters: AdapterTuning) -> Tensor:
         ups = torch.stack([adapter.get_parameter("up.weight") for adapter in adapters.adapters])
@@ -72,17 +76,24 @@ class TUNAClassifier(AdapterSets[CosineHead]):
 
 
 class TUNAPlugin(AlignedSetsPlugin[TUNAClassifier]):
-    """TUNA (Wang et al., ICCV 2025, arXiv:2508.08165).
+    """TUNA: task-specific and universal adapters (Wang et al., ICCV 2025).
 
     Each task trains a set of adapters, and all sets are merged, entry by entry, into a universal
-    one. The prediction is argmax(π_j + π_universal), where π_j is the softmax of least entropy
-    among the tasks' sets. Stores each task's adapters and the universal ones, the aligned cosine
-    head, and a Gaussian for each class. A prediction takes one pass for each set.
+    one. A test image goes through every set, and the softmax π_j with the least entropy is chosen.
+    The prediction is::
 
-    :param partner: ``"universal"`` is the paper's. The authors' code takes the ``"newest"`` set.
-    :param scale: The factor of the cosines.
-    :param orthogonality: The weight, before a factor of e^−(t + 1) in task t, of the penalty
-        on the overlap with the earlier sets.
+        argmax (π_j + π_universal)
+
+    It stores each task's adapters and the universal ones, the aligned cosine head, and a Gaussian
+    for each class.
+
+    Paper: https://arxiv.org/abs/2508.08165
+
+    :param partner: The set whose softmax is added to the chosen one's. The paper takes the
+        ``"universal"`` set, and the authors' code takes the ``"newest"``.
+    :param scale: The factor that turns cosines into logits.
+    :param orthogonality: The weight, before a factor of e^−(t + 1) in task t, of the penalty on the
+        overlap with the earlier sets.
     :param ageing: Shrink the class means in alignment as the authors' ImageNet-R run does, which
         shrinks the newest most.
 

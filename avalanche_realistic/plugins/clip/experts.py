@@ -11,7 +11,7 @@ from avalanche_realistic.state.declarations import GrowingRows, Stateful
 
 
 class Experts(Stateful):
-    """The addition to one block. Token 0 decides the gates for the whole sequence."""
+    """The mixture of adapters in one block. A sequence's first token chooses its experts."""
 
     routers: GrowingRows  # routers x (scores, noise) x width x experts
     adapters: Sequence[Adapter]
@@ -48,7 +48,7 @@ class Experts(Stateful):
         self.uses = None
 
     def gates(self, first_tokens: Tensor, router: int) -> tuple[Tensor, Tensor]:
-        """Each sequence's ``top_k`` gates, and their experts."""
+        """Return each sequence's ``top_k`` gates, and their experts."""
         scores, spread = first_tokens @ self.routers()[router]
         if self.training:
             scores = scores + torch.randn_like(scores) * (F.softplus(spread) + 0.01)
@@ -58,7 +58,7 @@ class Experts(Stateful):
         return best.softmax(1), chosen
 
     def forward(self, x: Tensor, router: int = -1) -> Tensor:
-        """The chosen experts, fused into one wider adapter whose hidden units are gated."""
+        """Return the chosen experts, fused into one wider adapter whose hidden units are gated."""
         gates, chosen = self.gates(x[:, 0], router)
         parts = ((a.down.weight, a.down.bias, a.up.weight.T, a.up.bias) for a in self.adapters)
         tables = [torch.stack(part) for part in zip(*parts, strict=True)]

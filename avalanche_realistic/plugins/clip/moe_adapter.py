@@ -101,24 +101,34 @@ class _SelectorInputs(Stateful):
 
 
 class MoEAdapterPlugin(TextPlugin[MixtureClassifier]):
-    """MoE-Adapter4CL (Yu et al., CVPR 2024, arXiv:2403.11549).
+    """MoE-Adapter4CL: a mixture of adapters as experts in CLIP (Yu et al., CVPR 2024).
 
-    Every block of both towers gets adapters as experts, and a noisy top-k router. The loss
-    contrasts the current task's prompts. Stores the experts and routers. Unlike the authors, it
-    tests without gate noise or random crops.
+    Every block of CLIP's frozen image and text encoders gets several adapters E_i, and a router.
+    The router chooses the top k of them for each image or text, and weighs them with a softmax g::
+
+        output = block's own output + Σ_i g_i E_i(x)
+
+    The loss is the cross-entropy over the text prompts of the current task's classes. Unlike the
+    authors, we test without noise in the router and without random crops.
+
+    It stores the experts and the routers.
+
+    Paper: https://arxiv.org/abs/2403.11549
 
     :param experts: The number of experts in each block. By default 2, or 22 with ``task_routers``.
-    :param top_k: How many of them a sequence uses.
+    :param top_k: The number of experts that each image or text uses.
     :param rank: The width of an expert's bottleneck.
     :param dropout: The rate of dropout within an expert.
-    :param task_routers: Give each task a router, and freeze its most used experts when it ends.
-        An autoencoder for each task then picks each test image's router, or plain CLIP.
+    :param task_routers: Give each task a router, and freeze its most used experts when it ends. An
+        autoencoder for each task then picks each test image's router, or plain CLIP.
     :param frozen_per_task: How many experts of each block a task freezes.
-    :param selector_features: Maps a batch of the benchmark's images to the autoencoders' input.
-        By default CLIP's own frozen features, where the authors use AlexNet's.
-    :param selector_threshold: The largest error of a familiar image; the authors' is 0.0655. By
-        default each task's is measured.
-    :param online: Keep and charge the features that the task's autoencoder is trained on.
+    :param selector_features: Maps a batch of the benchmark's images to the autoencoders' input. By
+        default CLIP's own frozen features, where the authors use AlexNet's.
+    :param selector_threshold: An image whose reconstruction error is above this under every task's
+        autoencoder goes to plain CLIP. The authors use 0.0655. By default it is measured for each
+        task.
+    :param online: Read each image once. The features that the task's autoencoder is trained on are
+        then kept, and count as memory.
 
     >>> plugin = MoEAdapterPlugin(task_routers=True, experts=8)
     """

@@ -23,7 +23,7 @@ _DRAWS, _PAIR_DRAWS = 10, 20  # for each replayed class and for each hard pair, 
 
 
 def separation_loss(features: Tensor, directions: Tensor) -> Tensor:
-    """The hinge loss max(0, m + cos(f, t_new) − cos(f, t_old)) over the hard pairs.
+    """Return the hinge loss max(0, m + cos(f, t_new) − cos(f, t_old)) over the hard pairs.
 
     :param features: Pairs x draws x width: adapted features f of each pair's old class.
     :param directions: For each pair, t_new − t_old, the difference of its unit text features.
@@ -32,7 +32,11 @@ def separation_loss(features: Tensor, directions: Tensor) -> Tensor:
 
 
 def fuse(before: Tensor, after: Tensor, bias: float) -> Tensor:
-    """Keep the large changes, and ``bias`` or more of the small, in the old weights' own basis."""
+    """Merge a task's change into the old matrix, damping the small parts of that change.
+
+    In the old matrix's singular basis, each entry of the change is kept in proportion to its size,
+    and by at least the share ``bias``.
+    """
     old = to_float64(before)
     basis = torch.linalg.svd(old).U
     change = basis.T @ (to_float64(after) - old)
@@ -43,7 +47,10 @@ def fuse(before: Tensor, after: Tensor, bias: float) -> Tensor:
 
 
 def shrink(covariance: Tensor) -> Tensor:
-    """Add the mean diagonal entry to the diagonal, and the mean of the others to the others."""
+    """Shrink a covariance matrix, as FeCAM does.
+
+    The mean diagonal entry is added to the diagonal, and the mean of the other entries to those.
+    """
     side, diagonal = len(covariance), covariance.trace()
     off = (covariance.sum() - diagonal) / max(side * (side - 1), 1)
     return covariance + off + (diagonal / side - off) * torch.eye(side).to(covariance)
@@ -87,20 +94,28 @@ class _Replay(Stateful):
 
 
 class RAPFPlugin(TextPlugin[AdaptedClassifier]):
-    """RAPF (Huang et al., ECCV 2024, arXiv:2407.14143).
+    """RAPF: adaptive representation adjustment and parameter fusion (Huang et al., ECCV 2024).
 
-    Trains one matrix on frozen CLIP image features. Old classes are replayed from Gaussians, and
-    pushed away from new classes whose names are near. After each task the matrix is fused with
-    its old value. Stores the matrix, and each class's mean and triangular factor, which are
-    gathered during the first epoch.
+    It trains one matrix on CLIP's frozen image features. Features f of old classes are replayed
+    from Gaussians, and a hinge loss pushes them away from new classes with similar names::
+
+        max(0, m + cos(f, t_new) − cos(f, t_old))
+
+    Here t_new and t_old are the two classes' text features, and m is a margin. After each task, the
+    matrix is fused with its old value, which keeps the large changes and damps the small ones.
+
+    It stores the matrix, and each class's mean and triangular covariance factor. Those are gathered
+    during the first epoch.
+
+    Paper: https://arxiv.org/abs/2407.14143
 
     :param beta: Each step draws 10β features of a replayed class, and 20β for a hard pair.
-    :param classes_per_step: The old classes that a step replays. By default enough to reach all
-        of them in an epoch, and at least 2.
+    :param classes_per_step: The old classes that a step replays. By default enough to reach all of
+        them in an epoch, and at least 2.
     :param pair_distance: An old and a new class are a hard pair if their unit text features are
         closer than this.
     :param fusion_bias: The least share of each change that fusion keeps.
-    :param shrinkage: Widen the Gaussians, as the ImageNet-R recipe does.
+    :param shrinkage: Widen the Gaussians by covariance shrinkage, as the ImageNet-R recipe does.
 
     >>> plugin = RAPFPlugin(pair_distance=0.65, shrinkage=True)
     """
@@ -162,7 +177,7 @@ class RAPFPlugin(TextPlugin[AdaptedClassifier]):
             self.state.order = [rows[place] for place in torch.randperm(len(rows)).tolist()]
 
     def draw(self, rows: list[int], count: int) -> Tensor:
-        """Rows x count x width features, from those rows' Gaussians."""
+        """Draw ``count`` features from each of those rows' Gaussians, as rows x count x width."""
         gaussians = self.state.gaussians
 
         def factor(row: int) -> Tensor:
@@ -183,7 +198,7 @@ class RAPFPlugin(TextPlugin[AdaptedClassifier]):
         return [order[turn % len(order)] for turn in range(start, start + count)]
 
     def loss(self, strategy: Strategy) -> Tensor:
-        """One mean cross-entropy over real and drawn features, plus :func:`separation_loss`."""
+        """Return the cross-entropy of real and drawn features, plus :func:`separation_loss`."""
         model, state, frozen = self.model, self.state, self.output.frozen_features
         if self.is_first_pass(strategy) and frozen is not None:
             state.gaussians.add(frozen, strategy.mb_y)

@@ -10,7 +10,7 @@ _HIDDEN, _STEPS, _BATCH = 100, 300, 64
 
 
 def autoencoder_bytes(width: int) -> int:
-    """The size of one task's autoencoder and threshold."""
+    """Return the size of one task's autoencoder and threshold."""
     return 4 * (2 * width * _HIDDEN + _HIDDEN + width + 1)
 
 
@@ -65,7 +65,7 @@ class Selector(Stateful):
             self.limits = torch.cat([self.limits, limit[None]])
 
     def forward(self, features: Tensor) -> Tensor:
-        """Each image's task, or −1 if it is unfamiliar."""
+        """Return each image's task, or −1 if it is unfamiliar."""
         inputs, pairs = (
             features.sigmoid().to(self.limits),
             zip(self.encoders, self.decoders, strict=True),

@@ -14,7 +14,7 @@ from avalanche_realistic.ops.devices import constant
 
 
 class TextHead(Head):
-    """The tokens of every class that has a name, learned yet or not."""
+    """Holds the tokenized prompt of every class that has a name, whether learned yet or not."""
 
     named: list[int]
     tokens: list[list[int]]
@@ -24,7 +24,7 @@ class TextHead(Head):
         self.declare("bookkeeping", named=[], tokens=[])
 
     def name(self, names: Mapping[int, str], tokens: Tensor) -> None:
-        """Take the tokens of each named class's prompt."""
+        """Store the tokenized prompt of each named class."""
         first: dict[tuple[int, ...], int] = {}
         for label, row in zip(names, tokens.tolist(), strict=True):
             if (other := first.setdefault(tuple(row), label)) != label:
@@ -40,7 +40,7 @@ class TextHead(Head):
         self.add_classes(classes)
 
     def places(self, classes: Sequence[int]) -> list[int]:
-        """Where these classes stand among the named ones."""
+        """Return the positions of these classes among the named ones."""
         place = {label: index for index, label in enumerate(self.named)}
         return [place[label] for label in classes]
 
@@ -63,14 +63,14 @@ class TextClassifier(Classifier[TextHead]):
         self.declare("cache", text=None)
 
     def text_features(self) -> Tensor:
-        """The unit feature of each named class. Each prompt is encoded once."""
+        """Return the unit feature of each named class. Each prompt is encoded once."""
         if self.text is None:
             with torch.no_grad():
                 self.text = self.encode_classes(self.head.named)
         return self.text
 
     def encode_classes(self, classes: Sequence[int], edits: Edits | None = None) -> Tensor:
-        """The unit features of those classes' prompts."""
+        """Return the unit features of those classes' prompts."""
         tokens = torch.tensor([self.head.tokens[place] for place in self.head.places(classes)])
         parts = [self.encoder.text_features(part, edits) for part in tokens.split(256)]
         return F.normalize(torch.cat(parts))

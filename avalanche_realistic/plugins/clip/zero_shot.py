@@ -73,9 +73,16 @@ class TextPlugin(MethodPlugin[TextT]):
 
 
 class ZeroShotPlugin(TextPlugin[TextClassifier]):
-    """Plain CLIP (Radford et al., arXiv:2103.00020), choosing among the classes seen so far.
+    """Zero-shot CLIP, which chooses among the classes seen so far (Radford et al., 2021).
 
-    It learns and stores nothing.
+    Each class's name is put into a sentence, such as "a photo of a dog", whose text feature is t_c.
+    An image with the feature f is given the class::
+
+        argmax_c cos(f, t_c)
+
+    It learns and stores nothing, so it shows what the other CLIP methods gain by training.
+
+    Paper: https://arxiv.org/abs/2103.00020
 
     >>> plugin = ZeroShotPlugin(template="a good photo of a {}.")
     """

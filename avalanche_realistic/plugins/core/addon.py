@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 class AddonPlugin(Component):
-    """An add-on. The method calls it, so its place in the list of plugins does not matter.
+    """The base class of plugins that add something, such as replay, to a method.
+
+    The method calls its add-ons, so their place in the list of plugins does not matter.
 
     :cvar needs_boundaries: Whether it must know where tasks begin and end.
     :ivar method: The method that it is attached to.
@@ -26,7 +28,7 @@ class AddonPlugin(Component):
         self.method = method
 
     def penalty(self, strategy: Strategy) -> Tensor | None:
-        """A term to add to the loss of the current step."""
+        """Return a term to add to the loss of the current step, or ``None``."""
         return None
 
     def before_training(self, strategy: Strategy, *args: object, **kwargs: object) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def build_model(method: "MethodPlugin", backbone: nn.Module) -> Classifier:
-    """The method's classifier around the backbone, with its preprocessing and execution."""
+    """Return the method's classifier around the backbone, with its preprocessing and execution."""
     model = method.build(backbone)
     if not isinstance(model, Classifier):
         raise ValueError(f"{type(method).__name__}.build must return a Classifier, not {model!r}.")

@@ -42,7 +42,7 @@ def _tensor_names(tensors: dict[str, Tensor]) -> set[str]:
 
 
 def state_of(strategy: Strategy) -> Checkpoint:
-    """All that :func:`save_state` writes. Of a frozen backbone, that is only a checksum."""
+    """Return all that :func:`save_state` writes. Of a frozen backbone, that is only a checksum."""
     method = method_of(strategy)
     learner = _learner(strategy, method)
     tensors, given = learner.state_dict(), method.training.backbone_weights
@@ -102,9 +102,11 @@ def restore(strategy: Strategy, state: Checkpoint, path: str | PathLike[str]) ->
 
 
 def save_state(strategy: Strategy, path: str | PathLike[str], extra: object = None) -> None:
-    """Write what the strategy has learned and measured, atomically, without a frozen backbone.
+    """Write what the strategy has learned and measured to a safetensors file.
 
-    It may be called after any experience, also between the online pieces of a task.
+    A frozen backbone is left out. The file is replaced in one step, so an interruption leaves the
+    old one whole. This may be called after any experience, also between the online pieces of a
+    task.
 
     :param extra: Plain values to store too. :func:`load_state` returns them.
     """
@@ -118,7 +120,10 @@ def save_state(strategy: Strategy, path: str | PathLike[str], extra: object = No
 
 
 def load_state(strategy: Strategy, path: str | PathLike[str]) -> Any:
-    """Restore :func:`save_state` into a strategy with the same plugin settings and backbone."""
+    """Load a file that :func:`save_state` wrote, and return the ``extra`` values in it.
+
+    The strategy must have the same backbone and the same plugin settings as the one that was saved.
+    """
     state = tensor_file.read(path)
     if "extra" not in state:
         raise ValueError(f"{path} was written between two epochs. Load state.safetensors instead.")

@@ -19,7 +19,7 @@ _BESIDE_FINETUNING = tuple(f"{name}Plugin" for name in "AGEM EWC GEM LwF MAS MIR
 
 
 def upstream_name(plugin: object) -> str | None:
-    """The name of the Avalanche method that the plugin is or extends, if there is one."""
+    """Return the name of the Avalanche method that the plugin is or extends, if there is one."""
     for kind in type(plugin).__mro__:
         home = kind.__module__
         if home.startswith("avalanche.training.plugins.") and not home.endswith("strategy_plugin"):
@@ -28,12 +28,12 @@ def upstream_name(plugin: object) -> str | None:
 
 
 def has_upstream_replay(strategy: Strategy) -> bool:
-    """Whether Avalanche's ``ReplayPlugin`` mixes old images into the batches."""
+    """Tell whether Avalanche's ``ReplayPlugin`` mixes old images into the batches."""
     return any(upstream_name(plugin) == _REPLAY for plugin in strategy.plugins)
 
 
 def has_second_method(strategy: Strategy) -> bool:
-    """Whether the strategy has more than one of our methods."""
+    """Tell whether the strategy has more than one of our methods."""
     return sum(hasattr(plugin, "addons") for plugin in strategy.plugins) > 1
 
 

@@ -15,9 +15,9 @@ Size = float | str
 
 
 class Component(SupervisedPlugin):
-    """A method or an add-on.
+    """The base class that methods and add-ons share.
 
-    :ivar state: Declares what training keeps but prediction does not need.
+    :ivar state: The place to declare what training keeps, but prediction does not need.
     :cvar state_class: The class of ``state``. A subclass of its own gives the values their types.
     :cvar size_option: The name of the argument that a memory budget sets, if there is one.
     """
@@ -40,13 +40,13 @@ class Component(SupervisedPlugin):
         """End the task. The model is in evaluation mode, and every row of its head can learn."""
 
     def sizes(self, plan: "Plan") -> Sequence[Size]:
-        """The values that ``size_option`` can usefully take, in rising order of memory."""
+        """Return the values that ``size_option`` can usefully take, in rising order of memory."""
         raise ValueError(f"{type(self).__name__} has a size_option, so it must define sizes(plan).")
 
     def resize(self, size: Size) -> None:
-        """Take one of the :meth:`sizes`."""
+        """Set the option that ``size_option`` names to one of the :meth:`sizes`."""
         setattr(self, str(self.size_option), size)
 
     def planned_bytes(self, plan: "Plan") -> int:
-        """The most that will be held after any task."""
+        """Return the most bytes that this plugin will hold after any task."""
         raise NotImplementedError

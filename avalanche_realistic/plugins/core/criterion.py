@@ -61,6 +61,6 @@ def guard_criterion(strategy: Strategy) -> None:
 
 
 def least_width(strategy: Strategy) -> int:
-    """The columns that metrics need: one for each of the benchmark's classes, and k for top-k."""
+    """Return how many logits the metrics need: one for each class, and k for top-k."""
     classes = getattr(benchmark_of(strategy.experience), "n_classes", 0)
     return max([classes, *(getattr(m, "top_k", 0) for m in strategy.evaluator.metrics)])

@@ -36,7 +36,10 @@ class PixelWatch:
 
 
 def first_not_finite(named: Iterable[tuple[str, Tensor]]) -> str | None:
-    """The name of the first tensor that holds NaN or infinity. This waits for the device once."""
+    """Return the name of the first tensor that holds NaN or infinity.
+
+    This waits for the device once.
+    """
     floats = [(name, t.detach()) for name, t in named if t.is_floating_point() and t.numel()]
     if not floats:
         return None
@@ -48,7 +51,7 @@ def first_not_finite(named: Iterable[tuple[str, Tensor]]) -> str | None:
 
 
 def diverged(what: str, task: int, stepped: bool) -> Diverged:
-    """The error for something that is not finite in the task of that number."""
+    """Return the error for something that is not finite in the task of that number."""
     cause = (
         "The learning rate is probably too high; a large loss weight can do this too."
         if stepped

@@ -24,26 +24,28 @@ ModelT = TypeVar("ModelT", bound=Classifier)
 
 
 class MethodPlugin(HookedMethod, Generic[ModelT]):
-    """The base of all methods. ``docs/adding-a-method.md`` is the guide to subclassing it.
+    """The base class of all methods. ``docs/adding-a-method.md`` is the guide to subclassing it.
 
-    On first use it puts the user's model inside a :class:`Classifier`, which becomes
+    On first use, the plugin puts your network inside a :class:`Classifier`, which becomes
     ``strategy.model``. A method overrides :meth:`build` and, as it needs them, ``begin``,
-    :meth:`penalty` and ``finish``. Optimizer state starts anew with each task.
+    :meth:`penalty` and ``finish``. The optimizer's state starts anew with each task. Every method
+    takes the arguments below, beside its own.
 
     :param preprocess: ``"raw"`` images are pixels, and are normalised and augmented here.
-        ``"prepared"`` ones are only resized. ``"auto"`` decides on the first training batch.
-        A function prepares each batch itself.
-    :param transforms: How raw images are resized and augmented. By default, as in the paper.
+        ``"prepared"`` ones are only resized. ``"auto"`` decides on the first training batch. A
+        function prepares each batch itself.
+    :param transforms: How raw images are resized and augmented. By default this follows the paper.
     :param task_aware: Tell the method each test image's task. Our benchmarks say so themselves.
-    :param initialization: With ``"paper"``, new heads and adapters start as the authors' do.
-        With ``"auto"`` they start where they learn at once, which matters in short runs.
+    :param initialization: With ``"paper"``, new heads and adapters start as the authors' do. With
+        ``"auto"`` they start where they learn at once, which matters in short runs.
     :param cache: A folder for frozen features, shared between runs. By default they stay in memory.
-    :param execution: Mixed precision, compiling and gradient checkpointing. By default none.
+    :param execution: The choice of mixed precision, compiling and gradient checkpointing. By
+        default all three are off.
     :ivar task: The :class:`Task` that is being trained.
     :cvar streams: The kinds of stream that the method supports. It refuses the others.
     :cvar masks_other_tasks: Whether the training loss sees only the current task's classes.
     :cvar suits_replay: Whether replayed images of old classes may join its training steps.
-    :cvar suits_alignment: Whether its head may be refitted on Gaussians of its features.
+    :cvar suits_alignment: Whether :class:`AlignmentPlugin` may refit its head.
     :cvar several_processes: Whether one run can span several processes.
     """
 
@@ -77,22 +79,22 @@ class MethodPlugin(HookedMethod, Generic[ModelT]):
     # What a method overrides, beside begin, resume and finish
 
     def check_backbone(self, backbone: nn.Module) -> None:
-        """Refuse a backbone that cannot work, saying what was found and what works."""
+        """Raise a ``ValueError`` for a backbone that the method cannot use, and say what works."""
 
     def build(self, backbone: nn.Module) -> ModelT:
-        """The method's model around the user's."""
+        """Return the method's model, built around the user's network. This is called once."""
         raise ValueError(f"{type(self).__name__} must define build(backbone).")
 
     def takes_steps(self) -> bool:
-        """Whether the current experience is trained by gradient steps."""
+        """Tell whether the current experience is trained by gradient steps."""
         return True
 
     def penalty(self, strategy: Strategy) -> Tensor | None:
-        """A term to add to the loss of the current step."""
+        """Return a term to add to the loss of the current step, or ``None``."""
         return None
 
     def loss(self, strategy: Strategy) -> Tensor:
-        """The loss of the current step, given ``strategy.loss`` from the user's criterion."""
+        """Return the loss of the current step, given the criterion's in ``strategy.loss``."""
         penalty = self.penalty(strategy)
         return strategy.loss if penalty is None else strategy.loss + penalty
 
@@ -103,7 +105,10 @@ class MethodPlugin(HookedMethod, Generic[ModelT]):
         """Learn from an experience after its steps, also from each online piece of a task."""
 
     def planned_bytes(self, plan: Plan) -> int:
-        """The most that will be held after any task: by default, what ``begin`` will have grown."""
+        """Return the most bytes that the method will hold after any task.
+
+        By default this builds a copy of the method and begins every task, without any data.
+        """
         return plan.rehearse(self)
 
     @property
@@ -129,30 +134,34 @@ class MethodPlugin(HookedMethod, Generic[ModelT]):
         return self.training.output
 
     def is_first_pass(self, strategy: Strategy) -> bool:
-        """Whether the current step's images are being seen for the first time."""
+        """Tell whether the current step's images are being seen for the first time."""
         return strategy.clock.train_exp_epochs == 0 and not self.task.repeated
 
     def step_images(self, strategy: Strategy) -> Tensor:
-        """The current step's images as floats, which lie in [0, 1] if they are raw."""
+        """Return the current step's images as floats, which lie in [0, 1] if they are raw."""
         return self.model.prepare.as_floats(strategy.mb_x)
 
     def batches(
         self, strategy: Strategy, dataset: AvalancheDataset | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """The images and labels of the whole current task, in order and without augmentation."""
+        """Yield the whole current task's images and labels, in order and without augmentation.
+
+        Pass the images through ``self.model.prepare`` before they go to the backbone. This reads
+        the task once more, which an online run forbids.
+        """
         if dataset is None:
             dataset = whole_experience(strategy.experience).dataset.eval()
         return self.training.batches(strategy, dataset)
 
     def log(self, strategy: Strategy, name: str, value: float) -> None:
-        """Send a figure about the current task to the strategy's loggers."""
+        """Send a number about the current task to the strategy's loggers."""
         strategy.evaluator.publish_metric_value(
             MetricValue(self, name, value, self.task.number + 1)
         )
 
 
 def method_of(strategy: Strategy) -> MethodPlugin:
-    """The strategy's method plugin, attached."""
+    """Return the strategy's method plugin, and build its model if that has not been done."""
     for plugin in strategy.plugins:
         if isinstance(plugin, MethodPlugin):
             plugin.attach(strategy)

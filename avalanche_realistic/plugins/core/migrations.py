@@ -26,7 +26,7 @@ def _was_normalised(model: Classifier, as_pretrained: bool) -> bool:
 
 
 def from_version_1(state: dict[str, Any], model: Classifier) -> dict[str, Any]:
-    """A checkpoint in today's form, which predicts and trains on as it did when it was saved."""
+    """Convert a checkpoint to today's form, in which it predicts and trains on as before."""
     tensors: dict[str, Tensor] = {_renamed(name): t for name, t in state["tensors"].items()}
 
     def change(module: str, **values: object) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def step_slowly(
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer, parameters: Parameters) -> OptimizerState:
-    """The optimizer's own tensors, such as momentum, by the names of their parameters."""
+    """Return the optimizer's own tensors, such as momentum, by the names of their parameters."""
     return {n: dict(optimizer.state[p]) for n, p in parameters.items() if optimizer.state.get(p)}
 
 

@@ -30,10 +30,12 @@ class _Plateau(Stateful):
 
 
 class PatiencePlugin(SupervisedPlugin):
-    """The schedule of GPM and its successors. It starts anew with each experience.
+    """Lowers the learning rate when the loss stops falling, and stops when the rate is tiny.
 
-    :param patience: Epochs without a new best loss before the rate is divided.
-    :param factor: What it is divided by.
+    This is the schedule of GPM and its successors. It starts anew with each experience.
+
+    :param patience: The number of epochs without a new best loss after which the rate is lowered.
+    :param factor: The rate is then divided by this.
     :param floor: Training stops once the rate is below this.
     :param validation: Watch the loss on the benchmark's ``valid_stream`` and end on the best
         weights, as the authors do. Otherwise watch the training loss, as LibContinual does.

@@ -28,10 +28,10 @@ class SchedulePlugin(SupervisedPlugin):
     The online pieces of a task go through one schedule together.
 
     :param shape: In epoch e of E, ``cosine`` gives (1 + cos(πe/E))/2 and ``quarter_cosine`` gives
-        cos(0.495πe/(E − 1)). ``steps`` multiplies by ``gamma`` at each milestone.
-        ``warmup_cosine`` changes at every step: it rises linearly, then falls as a cosine.
-    :param milestones: The epochs of ``steps``, counted from 0.
-    :param gamma: The factor of ``steps``.
+        cos(0.495πe/(E − 1)). ``steps`` multiplies by ``gamma`` at each milestone. ``warmup_cosine``
+        changes at every step: it rises linearly, then falls as a cosine.
+    :param milestones: The epochs at which ``steps`` changes the rate, counted from 0.
+    :param gamma: The factor by which ``steps`` multiplies the rate at each milestone.
     :param warmup: The number of rising steps of ``warmup_cosine``.
     :param delay: The schedule starts so many epochs (or steps) late. The code of CODA-Prompt and
         InfLoRA has a delay of 1.
@@ -60,7 +60,7 @@ class SchedulePlugin(SupervisedPlugin):
         self._rates: list[float] = []
 
     def factor(self, now: int, total: int) -> float:
-        """The multiplier at epoch (or step) ``now`` of ``total``."""
+        """Return the learning rate's multiplier at epoch (or step) ``now`` of ``total``."""
         now = max(now - self.delay, 0)
         if self.shape == "cosine":
             return (1 + math.cos(math.pi * now / total)) / 2

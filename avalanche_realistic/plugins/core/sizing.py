@@ -24,13 +24,15 @@ if TYPE_CHECKING:
 
 
 def module_bytes(module: nn.Module) -> int:
-    """The size of a module's parameters and buffers."""
+    """Return the size of a module's parameters and buffers."""
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a method may know in advance in order to size itself. Sizes assume float32.
+    """Describes a whole stream in advance, so that a method can size itself for a memory budget.
+
+    All sizes in bytes assume float32.
 
     :param task_classes: The class ids of each task.
     :param samples: The number of training images of each task.
@@ -44,7 +46,7 @@ class Plan:
 
     @cached_property
     def encoder(self) -> Backbone:
-        """The backbone's interface."""
+        """The :class:`Backbone` that describes the user's network."""
         return as_backbone(self.backbone)
 
     @property
@@ -79,15 +81,15 @@ class Plan:
 
     @cached_property
     def trained(self) -> int:
-        """The bytes of a backbone that learns: all but its frozen weights and its own head."""
+        """The bytes of a backbone that is trained, without frozen weights or its own head."""
         unused = {weight for head in self.encoder.own_heads for weight in head.parameters()}
         free = (w for w in self.backbone.parameters() if w in unused or not w.requires_grad)
         return self.copy - sum(weight.nbytes for weight in free)
 
     def rehearse(self, method: "MethodPlugin") -> int:
-        """The bytes of a copy of the method that has been built and has begun every task.
+        """Build a copy of the method, begin every task with it, and return the bytes it holds.
 
-        The copy lives on the meta device, which takes no memory, and it sees no data.
+        The copy lives on PyTorch's meta device, which takes no memory, and it sees no data.
         """
         shells: dict[int, object] = {id(method.cache): method.cache}
         for t in (*self.backbone.parameters(), *self.backbone.buffers()):

@@ -23,13 +23,16 @@ if TYPE_CHECKING:
 
 
 class Streams(NamedTuple):
-    """The streams that a method supports, beyond tasks of new classes, whole or in pieces.
+    """Declares which kinds of stream a method supports. It refuses the others before training.
 
-    :ivar returning_classes: Later tasks may hold classes of earlier ones, as domains do.
-    :ivar no_boundaries: It need not know where tasks begin and end. ``begin`` is then called
-        once, and ``finish`` never.
-    :ivar restarting_labels: In a task-aware run, each task may count its labels from 0.
-    :ivar hint: What a refusal says about options that lift it.
+    Every method takes tasks of new classes, whole or in online pieces.
+
+    :ivar returning_classes: Whether later tasks may hold classes of earlier ones, as in
+        domain-incremental learning.
+    :ivar no_boundaries: Whether the method works without knowing where tasks begin and end. On such
+        a stream ``begin`` is called once, and ``finish`` never.
+    :ivar restarting_labels: Whether, in a task-aware run, each task may count its labels from 0.
+    :ivar hint: A sentence for the error message, which names any option that lifts the refusal.
     """
 
     returning_classes: bool = True
@@ -39,7 +42,7 @@ class Streams(NamedTuple):
 
 
 class UnsupportedStream(ValueError):
-    """A method cannot learn this kind of stream, as its :class:`Streams` declare."""
+    """This is raised when a method gets a kind of stream that its :class:`Streams` rule out."""
 
 
 class TestTask(NamedTuple):
@@ -82,7 +85,7 @@ class MethodStream(Stateful):
         self.declare("cache", table=None)
 
     def start(self, method: "MethodPlugin", experience: Experience) -> Task:
-        """The task as the method may know it, or an error if the method does not support it."""
+        """Return what the method may know of the task, or refuse a task that it cannot learn."""
         name, whole = type(method).__name__, self.tasks.task_of(experience)
         if not classes_of(experience):
             raise ValueError("An experience needs at least one image, but this one is empty.")
@@ -172,7 +175,7 @@ class MethodStream(Stateful):
         )
 
     def to_class_ids(self, labels: Tensor, task_labels: Tensor | int) -> Tensor:
-        """The model's ids of labels."""
+        """Return the model's ids of labels."""
         if all(label == own for _, label, own in self.class_ids):
             return labels
         if self.table is None:
@@ -182,7 +185,7 @@ class MethodStream(Stateful):
         return self.table.to(labels.device)[task_labels, labels]
 
     def test_task(self, method: "MethodPlugin", experience: Experience) -> TestTask | None:
-        """What the method may know of a test experience, or ``None`` if it is not task-aware."""
+        """Return what a task-aware method may know of a test experience, and else ``None``."""
         if not _is_task_aware(method, experience):
             return None
         if len(own := task_labels_of(experience)) > 1:

@@ -63,7 +63,7 @@ class Training:
         self.context = PassContext(self.method.cache, shared=True)
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """All that the optimizer holds: the model's parameters, and those of declared state."""
+        """Return the parameters to optimize: the model's, and those of declared state."""
         named = dict(self.method.model.named_parameters())
         for part in self._parts:
             for name, parameter in part.state.named_parameters():
@@ -78,7 +78,7 @@ class Training:
     def batches(
         self, strategy: Strategy, dataset: AvalancheDataset
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """The images of a part of the current task as floats, with the model's class ids."""
+        """Return the images of a part of the current task as floats, with the model's class ids."""
         pixels = health.PixelWatch()
         options = {"batch_size": strategy.train_mb_size, "num_workers": self.workers}
         for images, labels, *_ in Batches(
@@ -89,7 +89,7 @@ class Training:
         pixels.check(self.method.model.prepare)
 
     def convert(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """A batch of the current task, with its images as floats and the model's class ids."""
+        """Return a batch with its images as floats, and its labels as the model's class ids."""
         prepare, stream = self.method.model.prepare, self.method.stream
         prepare.observe(images)
         return prepare.as_floats(images), stream.to_class_ids(labels, self.method.task.label)

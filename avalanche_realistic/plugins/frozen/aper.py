@@ -33,15 +33,21 @@ class APERClassifier(TunedClassifier[MeanHead]):
 
 
 class APERPlugin(FirstTaskPlugin[MeanHead]):
-    """APER, formerly ADAM (Zhou et al., IJCV 2024, arXiv:2303.07338), in its adapter form.
+    """APER, formerly ADAM, in its adapter form (Zhou et al., IJCV 2024).
 
-    Tunes adapters on the first task, and takes no gradient step after it. An image is described
-    by g = [f_pretrained; f_adapted], and gets the class c with the largest cos(g, p_c), where p_c
-    is the class's mean g. Stores the adapters and the means.
+    It tunes adapters on the first task, and takes no gradient step after that. An image is
+    described by its pretrained and its adapted features side by side, and is given the class whose
+    mean p_c is nearest::
+
+        argmax_c cos([f_pretrained; f_adapted], p_c)
+
+    It stores the adapters and the class means.
+
+    Paper: https://arxiv.org/abs/2303.07338
 
     :param adapter_rank: The width of the adapters' bottleneck.
-    :param online: Read each sample once, by measuring each batch of the first task just after
-        its step. This is our variant.
+    :param online: Read each sample once, by measuring each batch of the first task just after its
+        step. This is our variant.
 
     >>> plugin = APERPlugin(adapter_rank=16)
     """

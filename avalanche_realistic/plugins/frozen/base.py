@@ -28,7 +28,7 @@ class FrozenPlugin(MethodPlugin[ModelT]):
     several_processes = caches_training_images = True
 
     def learn(self, features: Tensor, labels: Tensor) -> None:
-        """Add about a thousand samples to the statistics."""
+        """Add a chunk of features, about a thousand at a time, to the statistics."""
         raise NotImplementedError
 
     def takes_steps(self) -> bool:
@@ -41,7 +41,7 @@ class FrozenPlugin(MethodPlugin[ModelT]):
     def features(
         self, strategy: Strategy, dataset: AvalancheDataset | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """The frozen features and the labels of :meth:`batches`, in larger chunks."""
+        """Return the frozen features and the labels of :meth:`batches`, in larger chunks."""
         cached = self.caches_training_images or self.cache.path
         context = self.training.context if cached else PassContext(shared=True)
 

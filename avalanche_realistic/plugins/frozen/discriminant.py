@@ -25,7 +25,7 @@ class Statistics(NamedTuple):
 
 
 def discriminant_bytes(width: int, classes: int, reserve: int = 0) -> int:
-    """The size of the scatter matrix, and of each class's mean, weights, bias and count.
+    """Return the size of the scatter matrix, and of each class's mean, weights, bias and count.
 
     :param reserve: Further bytes for each class, which its method holds outside the head.
     """
@@ -33,7 +33,7 @@ def discriminant_bytes(width: int, classes: int, reserve: int = 0) -> int:
 
 
 def width_within(budget_mb: float, classes: int, reserve: int = 0) -> int:
-    """The most features that a head for so many classes can keep within the budget."""
+    """Return the most features that a head for so many classes can keep within the budget."""
 
     def megabytes(width: int) -> float:
         return discriminant_bytes(width, classes, reserve) / 1e6
@@ -109,7 +109,7 @@ class DiscriminantHead(Head):
         into.counts[rows] += counts
 
     def statistics(self) -> Statistics:
-        """The statistics of all samples so far."""
+        """Return the statistics of all samples so far."""
         return Statistics(self.scatter, self.means, self.counts)
 
     @torch.no_grad()

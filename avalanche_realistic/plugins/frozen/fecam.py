@@ -28,7 +28,7 @@ _SINGULAR = 1e-6  # smaller eigenvalues of a correlation matrix are rounding err
 
 
 def shrunk_correlation(covariance: Tensor, diagonal: float, off_diagonal: float) -> Tensor:
-    """The correlation matrix of S = Σ + γ₁v₁I + γ₂v₂(11ᵀ − I).
+    """Return the correlation matrix of S = Σ + γ₁v₁I + γ₂v₂(11ᵀ − I).
 
     v₁ is the mean of Σ's diagonal, and v₂ that of its other nonzero entries. A class whose
     images are all alike gets the identity.
@@ -44,7 +44,7 @@ def shrunk_correlation(covariance: Tensor, diagonal: float, off_diagonal: float)
 
 
 def whitener(correlation: Tensor) -> Tensor:
-    """A W for which W Wᵀ is the inverse, or the pseudo-inverse if there is none."""
+    """Return a W for which W Wᵀ is the matrix's inverse, or else its pseudo-inverse."""
     factor, failed = torch.linalg.cholesky_ex(correlation, upper=True)
     if not failed and factor.diagonal().min() ** 2 > len(factor) * _SINGULAR:
         return torch.linalg.solve_triangular(factor, torch.eye(len(factor)).to(factor), upper=True)
@@ -85,12 +85,19 @@ class FeCAMHead(Head):
 
 
 class FeCAMPlugin(FrozenPlugin[Classifier[FeCAMHead]]):
-    """FeCAM (Goswami et al., NeurIPS 2023, arXiv:2309.14062), in its form for pretrained models.
+    """FeCAM, in its form for pretrained models (Goswami et al., NeurIPS 2023).
 
-    Classes spread differently, so each gets its own metric. With x = f / ‖f‖, the prediction is
-    the class with the least (x − μ_c)ᵀ R_c⁻¹ (x − μ_c), where R_c is the correlation matrix of the
-    class's shrunk covariance. Reads each sample once and takes no gradient step. Stores each
-    class's mean and covariance factor.
+    Classes spread differently in feature space, so each gets a Mahalanobis distance of its own. An
+    image with the normalised frozen feature x = f / ‖f‖ is given the class::
+
+        argmin_c (x − μ_c)ᵀ R_c⁻¹ (x − μ_c)
+
+    Here R_c is the correlation matrix of the class's shrunk covariance. The method reads each image
+    once and takes no gradient step.
+
+    It stores each class's mean and covariance factor.
+
+    Paper: https://arxiv.org/abs/2309.14062
 
     :param shrinkage: γ₁, the multiple of the mean variance that is added to the diagonal.
     :param off_diagonal_shrinkage: γ₂, the multiple of the mean covariance that is added to the

@@ -50,7 +50,7 @@ class FirstTaskPlugin(FrozenPlugin[Classifier[HeadT]]):
     """
 
     def make_head(self, width: int) -> HeadT:
-        """A head that has learned nothing, for a backbone of that width."""
+        """Return a head that has learned nothing, for a backbone of that width."""
         raise NotImplementedError
 
     def takes_steps(self) -> bool:

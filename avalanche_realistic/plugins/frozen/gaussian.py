@@ -46,11 +46,18 @@ class GaussianHead(Head):
 
 
 class GaussianPlugin(FrozenPlugin[Classifier[GaussianHead]]):
-    """Bayes' rule over one Gaussian of frozen features for each class.
+    """A generative classifier with one Gaussian of frozen features for each class.
 
-    The third reference learner of *Class Incremental Learning from First Principles: A Review*.
-    Classes are learned apart and in one pass, so neither their order nor their grouping matters.
-    Stores each class's mean and triangular covariance factor.
+    Each class is learned apart from the others and in one pass, so neither the order nor the
+    grouping of classes matters. Bayes' rule, with equal priors, gives an image with the feature f
+    the class::
+
+        argmax_c N(f; μ_c, Σ_c)
+
+    It stores each class's mean and triangular covariance factor.
+
+    Paper: it is a simple form of the third reference learner in *Class Incremental Learning from
+    First Principles: A Review* (Ashtekar et al., TMLR 2025).
 
     :param shrinkage: How far each covariance is drawn towards a sphere of the same variance.
 

@@ -82,19 +82,28 @@ class TunedLayUPClassifier(LayUPClassifier, TunedClassifier[RidgeHead]):
 
 
 class LayUPPlugin(FirstTaskPlugin[RidgeHead]):
-    """LayUP (Ahrens et al., TMLR 2024, arXiv:2312.08888).
+    """LayUP: class prototypes from several layers (Ahrens et al., TMLR 2024).
 
-    Earlier blocks know things that the last has dropped, so h joins the class tokens of the last
-    few, and W = (Σ hᵀh + λI)⁻¹ Σ hᵀy classifies it. Each task chooses λ by cross-validation on its
-    own images. Stores one triangle of the Gram matrix, the class sums and any adapters. Unlike
-    the authors' code, it never stops tuning by the test accuracy.
+    Earlier blocks of a vision transformer hold information that the last one has dropped. The
+    feature h therefore joins the class tokens of the last few blocks, and ridge regression on
+    one-hot labels y classifies it::
+
+        W = (Σ hᵀh + λI)⁻¹ Σ hᵀy
+
+    Each task chooses λ by cross-validation on its own images. Unlike the authors' code, we never
+    stop tuning by the test accuracy.
+
+    It stores one triangle of the Gram matrix Σ hᵀh, the class sums Σ hᵀy, and any adapters.
+
+    Paper: https://arxiv.org/abs/2312.08888
 
     :param layers: How many of the last blocks are read. A shallower ViT gives all of its own.
-    :param tuning: With ``"adapter"``, adapters are tuned on the first task, as for the paper's
-        best scores. The default of the authors' code is ``"none"``.
+    :param tuning: With ``"adapter"``, adapters are tuned on the first task, as for the paper's best
+        scores. The default of the authors' code is ``"none"``.
     :param adapter_rank: The width of the adapters' bottleneck.
     :param ridge: A fixed λ, in place of the search.
-    :param online: Read each sample once. The features that the search needs are charged.
+    :param online: Read each image once. The features that the search for λ needs are then kept, and
+        count as memory.
 
     >>> plugin = LayUPPlugin(tuning="adapter")
     """

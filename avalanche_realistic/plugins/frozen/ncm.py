@@ -9,10 +9,16 @@ from avalanche_realistic.plugins.frozen.base import FrozenPlugin
 
 
 class NCMPlugin(FrozenPlugin[Classifier[MeanHead]]):
-    """Predicts the class whose mean feature is nearest in cosine.
+    """Nearest class mean on frozen features, also known as SimpleCIL (Zhou et al., IJCV 2024).
 
-    Also known as SimpleCIL (Zhou et al., arXiv:2303.07338). Reads each sample once, takes no
-    gradient step, and stores one vector for each class.
+    It averages the frozen backbone's features of each class, in one pass and with no gradient step.
+    An image with the feature f is given the class whose mean μ_c is nearest::
+
+        argmax_c cos(f, μ_c)
+
+    It stores one vector for each class.
+
+    Paper: https://arxiv.org/abs/2303.07338
 
     >>> plugin = NCMPlugin()
     """

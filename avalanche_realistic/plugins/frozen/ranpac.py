@@ -29,23 +29,35 @@ class _SearchState(SearchState):
 
 
 class RanPACPlugin(FirstTaskPlugin[RidgeHead]):
-    """RanPAC (McDonnell et al., NeurIPS 2023, arXiv:2307.02251).
+    """RanPAC: random projections and pretrained models (McDonnell et al., NeurIPS 2023).
 
-    Tunes a small addition to a frozen ViT on the first task, with the strategy's optimizer
-    and epochs. From then on it takes no gradient step: it sums products of randomly projected
-    features h = ReLU(f P), and classifies by
-    ridge regression, W = (Σ hᵀh + λI)⁻¹ Σ hᵀy. Stores one triangle of the Gram matrix, the
-    class sums, the projection and the addition. Unlike the authors, it solves in float64.
+    On the first task, it tunes a small addition to a frozen vision transformer, with the strategy's
+    optimizer and epochs. From then on it takes no gradient step. A fixed random matrix P widens
+    each feature f, and ridge regression on one-hot labels y classifies the result::
 
-    :param tuning: ``"adapter"``, ``"ssf"``, or ``"none"``, which works on any backbone.
-        ``"auto"`` is the paper's adapter on a timm ViT or EVA, and none on other backbones or
-        when ``online``.
-    :param projection_size: The paper's M. With 0, the features are used as they are.
-    :param ridge: A fixed ridge. By default it is searched on each task, as in the paper.
-    :param online: Read each sample once. The features that the search needs are charged.
+        h = ReLU(f P)
+        W = (Σ hᵀh + λI)⁻¹ Σ hᵀy
+
+    Both sums only grow, so nothing is forgotten. Unlike the authors, we solve in float64.
+
+    It stores one triangle of the Gram matrix Σ hᵀh, the class sums Σ hᵀy, the projection and the
+    tuned addition.
+
+    Paper: https://arxiv.org/abs/2307.02251
+
+    :param tuning: What the first task tunes: ``"adapter"``, ``"ssf"`` (scales and shifts), or
+        ``"none"``, which works on any backbone. ``"auto"`` is the paper's adapter on a timm ViT or
+        EVA, and none on other backbones or when ``online``.
+    :param projection_size: The number of columns of P, which the paper calls M. With 0, the
+        features are used as they are.
+    :param ridge: A fixed λ. By default it is searched on each task, as in the paper.
+    :param online: Read each image once. The features that the search for λ needs are then kept, and
+        count as memory.
     :param adapter_rank: The width of the adapters' bottleneck.
-    :param dual: Keep and charge the features while they are fewer than M / 2, to solve faster.
-    :param seed: Draws the projection and the search's split. By default, torch's initial seed.
+    :param dual: Keep the features while there are fewer than M / 2 of them, to solve faster. They
+        count as memory.
+    :param seed: The seed of the projection and of the search's split. By default it is torch's
+        initial seed.
 
     >>> plugin = RanPACPlugin(online=True, projection_size=2000)
     """

@@ -35,21 +35,31 @@ from avalanche_realistic.strategy import Strategy
 
 
 class StrataPlugin(FrozenPlugin[StrataClassifier]):
-    """Streaming linear discriminant analysis on a hashed sketch of many layers of a frozen model.
+    """Strata: streaming linear discriminant analysis on many layers of a frozen backbone.
 
-    Reads each sample once and stores no image. Stores class means, one triangle of their shared
-    scatter, and the classifier. Unless it adapts, these do not depend on the order or grouping of
-    samples. It builds on LayUP (Ahrens et al., arXiv:2312.08888), RanPAC and streaming LDA.
+    Features from several depths of the backbone are hashed into one vector x, called the sketch,
+    whose width the memory budget sets. An image is given the class whose mean is nearest in the
+    space that the classes' shared scatter matrix S whitens::
 
-    :param budget_mb: The most that it holds, however many classes arrive.
+        argmax_c cos(L (x − m), L (μ_c − m)),  where LᵀL = (S + λI)⁻¹
+
+    Here m is the mean of the class means μ_c. Each image is read once. Unless the backbone adapts,
+    the result does not depend on the order or grouping of the images.
+
+    It stores the class means, one triangle of S, and the classifier. It stores no image.
+
+    Paper: this is our own method, which ``docs/strata.md`` describes. It builds on streaming LDA,
+    RanPAC and LayUP (https://arxiv.org/abs/2312.08888).
+
+    :param budget_mb: The most memory that it holds, in MB, however many classes arrive.
     :param adapt: With ``"always"``, a low-rank adapter learns in the same single pass, and the
         statistics are carried along as the features change. With ``"first"`` it learns from the
         first task only. Both need a vision transformer. They take their own steps, so the
         strategy's optimizer, loss and epochs play no part.
-    :param shrinkage: The scatter's ridge, in units of one sample's squared distance from its mean.
+    :param shrinkage: The ridge λ, in units of one sample's squared distance from its class mean.
     :param grid: The middle layers are pooled to so many cells a side.
-    :param shares: How the sketch is divided among the backbone's output, its late layers' class
-        and mean tokens, and its middle layers' grids. What one cannot fill goes to the others.
+    :param shares: How the sketch is divided among the backbone's output, its late layers' class and
+        mean tokens, and its middle layers' grids. What one cannot fill goes to the others.
     :param rank: The adapter's rank. It is lowered where training it would take more than a quarter
         of the budget.
     :param lr: The adapter's learning rate at the start.

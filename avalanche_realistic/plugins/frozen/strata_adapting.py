@@ -74,7 +74,7 @@ def divide_budget(budget_mb: float, backbone: nn.Module, rank: int) -> Room:
 
 
 def adapting_budgets(backbone: nn.Module, classes: int) -> list[float]:
-    """Budgets in MB that are sure to hold an adapter and so many classes, in rising order."""
+    """Return rising budgets, in MB, that are sure to hold an adapter and so many classes."""
     (per_rank, reserve), head_share = _costs(backbone), 1 - ADAPTER_SHARE - WINDOW_SHARE
     heads = (discriminant_bytes(width, classes, reserve) for width in range(NARROWEST, WIDEST + 1))
     budgets = {math.ceil(max(head / head_share, per_rank / ADAPTER_SHARE)) for head in heads}
@@ -116,7 +116,7 @@ class AdaptedClassifier(StrataClassifier):
         self.lora = _Adapter(self.layout.initial().half())
 
     def encode_with(self, merged: list[Tensor], view: Tensor) -> Tensor:
-        """The features of prepared images, when the tuned layers have these weights."""
+        """Return the features of prepared images, when the tuned layers have these weights."""
         with self.layout.using(merged):
             return super().encode(view)
 

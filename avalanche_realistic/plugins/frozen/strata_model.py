@@ -29,12 +29,12 @@ def _averages(sides: torch.Size, cells: int, dtype: torch.dtype, device: torch.d
 
 
 def pooled(grid: Tensor, cells: int) -> Tensor:
-    """The means of a batch x height x width x C map in ``cells`` x ``cells`` windows."""
+    """Return the means of a batch x height x width x C map in ``cells`` x ``cells`` windows."""
     return _averages(grid.shape[1:3], cells, grid.dtype, grid.device) @ grid.flatten(1, 2)
 
 
 def read_strata(backbone: Backbone, images: Tensor, cells: int) -> list[list[Tensor]]:
-    """Three groups of tensors, each batch x vectors x channels.
+    """Return three groups of tensors, each batch x vectors x channels.
 
     They are the backbone's output, the class and mean tokens of its last third, and coarse grids
     from a third, a half and two thirds of its depth.
@@ -57,7 +57,10 @@ def read_strata(backbone: Backbone, images: Tensor, cells: int) -> list[list[Ten
 
 
 def sketch_strata(groups: Sequence[list[Tensor]], shares: Sequence[float], width: int) -> Tensor:
-    """Each vector is normalised by its own mean and variance, so no other image has a say."""
+    """Hash the layers' vectors into one sketch for each image.
+
+    Each vector is normalised by its own mean and variance, so the sketch depends on no other image.
+    """
     used = [(group, share) for group, share in zip(groups, shares, strict=True) if group and share]
     rows = [
         torch.cat([F.layer_norm(vectors, vectors.shape[2:]).flatten(1) for vectors in group], 1)
@@ -67,7 +70,7 @@ def sketch_strata(groups: Sequence[list[Tensor]], shares: Sequence[float], width
 
 
 class Strata(nn.Module):
-    """A module, so that its settings are part of the key of cached features."""
+    """Computes the sketch. As a module, it has its settings in the feature cache's key."""
 
     def __init__(self, width: int, grid: int, shares: Sequence[float]) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ FORGOTTEN = 1e-3  # below this weight, a class's prototype is too old to learn f
 
 
 def tuned_layers(backbone: nn.Module) -> list[nn.Linear]:
-    """Each block's projection to queries, keys and values, and the first layer of its MLP."""
+    """Return each block's projection to queries, keys and values, and its MLP's first layer."""
     vit = require_vit(backbone, "StrataPlugin with adapt")
     layers: list[nn.Linear] = []
     for qkv, block in zip(vit.qkv_layers, vit.module.blocks, strict=True):
@@ -55,13 +55,13 @@ class LowRankLayout:
         self.size = sum(self.sizes)
 
     def factors(self, adapter: Tensor) -> Iterator[tuple[nn.Linear, Tensor, Tensor]]:
-        """Each layer, with A and B such that ``B.T @ A`` is the update to its weight."""
+        """Return each layer, with A and B such that ``B.T @ A`` is the update to its weight."""
         flat = adapter.to(self.layers[0].weight.dtype)
         parts = [part.view(self.rank, -1) for part in flat.split(self.sizes)]
         return zip(self.layers, parts[::2], parts[1::2], strict=True)
 
     def initial(self) -> Tensor:
-        """An adapter that changes nothing: A is random, and B is zero."""
+        """Return an adapter that changes nothing: A is random, and B is zero."""
         adapter = torch.zeros(self.size)
         for down in adapter.split(self.sizes)[::2]:
             down.normal_(std=(3 * len(down) / self.rank) ** -0.5)
@@ -69,7 +69,7 @@ class LowRankLayout:
 
     @torch.no_grad()
     def merge(self, adapter: Tensor) -> list[Tensor]:
-        """A copy of each layer's weight with its update added."""
+        """Return a copy of each layer's weight with its update added."""
         return [torch.addmm(m.weight, up.T, down) for m, down, up in self.factors(adapter)]
 
     @contextmanager

@@ -23,12 +23,15 @@ _GROWTH, _ENOUGH = 10, 0.5  # the paper's K and ρ
 
 
 def added_channels(retention: float, channels: int) -> int:
-    """How far a layer grows, given the share of its gradient's norm that projection keeps."""
+    """Tell how far a layer grows, given the share of its gradient's norm that projection keeps."""
     return min(channels, math.ceil(max(0.0, _GROWTH * (_ENOUGH - retention))))
 
 
 def strongest_mixers(layer: Layer, columns: Tensor, count: int) -> Tensor:
-    """Rows that mix the input channels: the leading directions of their patches' strengths."""
+    """Return the mixtures of input channels that the new channels will read, one in each row.
+
+    They are the leading directions of the strengths of the channels' patches.
+    """
     patches = columns.unflatten(0, layer.weight.shape[1:])
     if patches.ndim == 2:
         strengths = patches.abs()
@@ -99,16 +102,26 @@ class ExpandingProjector(LayerProjector):
 
 
 class APIPlugin(GPMPlugin):
-    """Adaptive Plasticity Improvement (Liang and Li, CVPR 2023).
+    """API: adaptive plasticity improvement (Liang and Li, CVPR 2023).
 
-    GPM, storing the smaller of each basis and its complement. Before each later task a probe
-    measures how much of each layer's gradient survives projection, and layers that keep under
-    half gain input channels. Stores GPM's state and those channels' weights. Grouped
-    convolutions do not grow. Online, the probe is the first batch alone, which is our variant.
+    As in :class:`GPMPlugin`, updates must avoid the input directions M that old tasks use, so a
+    layer can learn less with each task. Before each later task, a short probe measures the share of
+    each layer's gradient G that is left::
+
+        retention = ‖G − G M Mᵀ‖ / ‖G‖
+
+    Layers that retain under half gain new input channels. Grouped convolutions do not grow. In an
+    online run the probe is the first batch alone, which is our variant.
+
+    It stores what GPM does, with the smaller of each basis and its complement, and the weights of
+    the added channels.
+
+    Paper:
+    https://openaccess.thecvf.com/content/CVPR2023/papers/Liang_Adaptive_Plasticity_Improvement_for_Continual_Learning_CVPR_2023_paper.pdf
 
     :param probe_epochs: Epochs of plain SGD in the probe, whose updates are kept. One more pass
         measures without updating.
-    :param probe_lr: Their learning rate.
+    :param probe_lr: The learning rate of the probe.
     :param pass_per_task: Without task labels, score each task under its own weights and norm
         statistics. That is the default: one pass for all tasks is faster, but far less accurate
         once added channels have shifted the statistics. A loaded model keeps its own choice.
@@ -165,7 +178,7 @@ class APIPlugin(GPMPlugin):
         return steps
 
     def retention(self, strategy: Strategy, batch: tuple[Tensor, Tensor] | None) -> list[float]:
-        """For each layer, the mean share of its gradient's norm that projection keeps."""
+        """Return, for each layer, the mean share of its gradient's norm that projection keeps."""
         self.model.train()
         steps = self._probe([batch], 0.0) if batch else []
         for lr in [] if batch else [self.probe_lr] * self.probe_epochs + [0.0]:

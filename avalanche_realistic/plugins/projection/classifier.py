@@ -65,12 +65,12 @@ class ProjectedClassifier(Classifier[LinearHead]):
         return cast(Layer, SimpleNamespace(weight=self.head.table.live, bias=None))
 
     def pairs(self) -> list[tuple["LayerProjector", Layer]]:
-        """Each projector and its layer. The head is among them if tasks share it."""
+        """Return each projector and its layer. The head is among them if tasks share it."""
         layers = [*self._layers, self._head_layer()] if self.shared_head else self._layers
         return list(zip(self.projectors, layers, strict=False))
 
     def routes(self, task: int | None) -> list[Route]:
-        """Each layer's function under a task's weights or, for ``None``, its own."""
+        """Return each layer's function under a task's weights or, for ``None``, its own."""
         return [
             partial(
                 apply_weight, layer, layer.weight if task is None else projector.weight(layer, task)
@@ -97,7 +97,7 @@ class ProjectedClassifier(Classifier[LinearHead]):
         return Output(self.head(features), features, view)
 
     def learning_statistics(self, images: Tensor, momentum: float) -> AbstractContextManager:
-        """The batch's statistics, unless a single image leaves it without any."""
+        """Return the batch's statistics, unless a single image leaves it without any."""
         return self.statistics.of_batch(momentum) if len(images) > 1 else self.statistics.stored(-1)
 
     def forward(self, images: Tensor, task: int | None = None) -> Tensor:
@@ -135,7 +135,7 @@ class ProjectedClassifier(Classifier[LinearHead]):
     def layer_inputs(
         self, images: Tensor, task: int | None, measure: bool = False
     ) -> list[list[Tensor]]:
-        """What each projected layer receives in each of its calls, in evaluation mode.
+        """Return what each projected layer receives in each of its calls, in evaluation mode.
 
         :param measure: Also take the images' batch-norm statistics for the newest task's.
         """

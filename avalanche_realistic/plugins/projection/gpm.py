@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 def of_layer(values: Sequence[T], index: int) -> T:
-    """A layer's own value of an option, whose last value serves all later layers."""
+    """Return a layer's own value of an option, whose last value serves all later layers."""
     return values[min(index, len(values) - 1)]
 
 
@@ -59,19 +59,19 @@ class LayerProjector(Stateful):
         self.unprojected = False  # whether a gradient is waiting for `project_gradient`
 
     def parameters_of(self, layer: Layer) -> list[Tensor]:
-        """The parameters that, side by side, multiply :meth:`widened` inputs."""
+        """Return the parameters that, side by side, form the matrix that multiplies the inputs."""
         return [layer.weight]
 
     def widened(self, inputs: Tensor) -> Tensor:
-        """The layer's inputs, with any channels that the method has added."""
+        """Return the layer's inputs, with any channels that the method has added."""
         return inputs
 
     def weight(self, layer: Layer, task: int) -> Tensor:
-        """The weight that a task computes with."""
+        """Return the weight that a task computes with."""
         return layer.weight
 
     def addition(self, layer: Layer, inputs: Tensor) -> Tensor | None:
-        """What the newest task adds to a linear layer's output, with its weights held fixed."""
+        """Return what the newest task adds to a linear layer's output, at fixed weights."""
         return None
 
     def remember(
@@ -91,7 +91,7 @@ class LayerProjector(Stateful):
             space.release(rank)
 
     def train_step(self, layer: Layer, inputs: Tensor) -> Tensor:
-        """The layer's output, by the route on which projecting its gradient costs least."""
+        """Compute the layer's output in the way that makes projecting its gradient cheapest."""
         few_rows = layer.weight.ndim == inputs.ndim == 2 and len(inputs) < len(layer.weight)
         if not (few_rows and self.spaces[0].rank):
             self.unprojected = True
@@ -104,7 +104,7 @@ class LayerProjector(Stateful):
         return ProjectedGradient.apply(outputs, free, *self.parameters_of(layer))
 
     def as_matrix(self, tensors: list[Tensor]) -> Tensor:
-        """Tensors shaped like :meth:`parameters_of`, side by side."""
+        """Join tensors that are shaped like :meth:`parameters_of` into one matrix."""
         flat = [tensor.flatten(1) for tensor in tensors]
         return torch.cat(flat, dim=1) if len(flat) > 1 else flat[0]
 
@@ -142,29 +142,42 @@ class _Samples(Stateful):
 
 
 class GPMPlugin(MethodPlugin[ProjectedClassifier]):
-    """Gradient Projection Memory (Saha et al., ICLR 2021, arXiv:2103.09762).
+    """GPM: gradient projection memory (Saha et al., ICLR 2021).
 
-    After each task, every chosen layer adds its strongest input directions to a basis, and later
-    updates stay orthogonal to it under any optimizer. All other shared parameters, such as biases
-    and norms, learn in the first task only. Stores the bases, and each task's batch-norm
-    statistics, which evaluation uses where the authors use the test batch's.
+    After each task, every protected layer adds the strongest directions of its inputs to an
+    orthonormal basis M. Later updates stay orthogonal to that basis, under any optimizer, so they
+    hardly change the layer's outputs for old tasks::
 
-    :param threshold: The share of input energy to protect: one, or one for each layer with the
-        last repeated.
-    :param horizon: The expected number of tasks, over which the threshold rises towards 1 as in
-        the paper. By default it stays constant.
-    :param samples: The training images that the inputs are taken from.
-    :param max_columns: About the most patches or tokens that a layer takes from them.
-    :param layers: Name patterns of the layers to guard, such as ``["blocks.*.mlp.*"]``. By
-        default, every Linear and Conv2d.
-    :param shared_head: Whether tasks share their classes, so that the head is guarded too. By
-        default, the benchmark tells.
+        ∇W ← ∇W − ∇W M Mᵀ
+
+    All other shared parameters, such as biases and normalisation layers, learn in the first task
+    only.
+
+    It stores the network, the bases, and each task's batch-norm statistics. Evaluation uses those
+    statistics, where the authors use the test batch's.
+
+    Paper: https://arxiv.org/abs/2103.09762
+
+    :param threshold: The share of a layer's input energy (its sum of squared singular values) that
+        the basis must hold. Give one number, or one for each layer, of which the last serves all
+        later layers.
+    :param horizon: The expected number of tasks, over which the threshold rises towards 1 as in the
+        paper. By default it stays constant.
+    :param samples: The number of training images that the layers' inputs are taken from.
+    :param max_columns: The rough limit on the patches or tokens that a layer takes from those
+        images.
+    :param layers: Name patterns of the layers to protect, such as ``["blocks.*.mlp.*"]``. By
+        default every ``Linear`` and ``Conv2d`` is protected.
+    :param shared_head: Whether tasks share their classes, so that the head is protected too. By
+        default the benchmark tells.
     :param train_norms: Let batch-norm scales and shifts learn in every task, which disturbs old
         tasks. TRGP's authors do so.
     :param batch_statistics: Normalise test images with their batch's statistics, as the published
         numbers do. This leaks the task, and results are marked.
-    :param max_directions: The most that a task adds to a basis, whatever the threshold asks.
-    :param online: Read each sample once. The ``samples`` then come from a buffer that is charged.
+    :param max_directions: The most directions that one task may add to a basis, whatever the
+        threshold asks for.
+    :param online: Read each image once. The ``samples`` then come from a buffer, which counts as
+        memory.
 
     >>> plugin = GPMPlugin(threshold=[0.95, 0.99], samples=300)
     """
@@ -219,7 +232,7 @@ class GPMPlugin(MethodPlugin[ProjectedClassifier]):
         )
 
     def make_projector(self, layer: Layer) -> LayerProjector:
-        """The projector of one layer."""
+        """Return the projector of one layer."""
         return LayerProjector(layer)
 
     def adapt(self, strategy: Strategy, batch: tuple[Tensor, Tensor] | None) -> None:
@@ -245,7 +258,7 @@ class GPMPlugin(MethodPlugin[ProjectedClassifier]):
         return shapes
 
     def planned_layer(self, plan: Plan, outputs: int, size: int, kernel: int) -> int:
-        """The most bytes that the projector of a layer of that shape will hold."""
+        """Return the most bytes that the projector of a layer of that shape will hold."""
         return 4 * size * min(size, plan.tasks * (self.max_directions or size))
 
     def check_backbone(self, backbone: nn.Module) -> None:
@@ -288,7 +301,7 @@ class GPMPlugin(MethodPlugin[ProjectedClassifier]):
             parameter.requires_grad_(False)
 
     def draw_samples(self, strategy: Strategy) -> tuple[Tensor, Tensor]:
-        """Random images of the current task, with their labels."""
+        """Return random images of the current task, with their labels."""
         dataset = whole_experience(strategy.experience).dataset.eval()
         chosen = dataset.subset(torch.randperm(len(dataset))[: self.samples].tolist())
         images, labels = zip(*self.batches(strategy, chosen), strict=True)
@@ -343,7 +356,10 @@ class GPMPlugin(MethodPlugin[ProjectedClassifier]):
                     torch.add(anchor, change, out=weight)
 
     def collect(self, images: Tensor) -> list[list[Tensor]]:
-        """The layers' inputs to protect. The same pass sets the task's batch-norm statistics."""
+        """Return the layers' inputs to protect.
+
+        The same pass sets the task's batch-norm statistics.
+        """
         return self.model.layer_inputs(images, -1, measure=True)
 
     @torch.no_grad()

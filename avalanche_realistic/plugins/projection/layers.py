@@ -13,7 +13,7 @@ Layer = nn.Linear | nn.Conv2d
 
 
 def choose_layers(backbone: nn.Module, patterns: list[str] | None) -> dict[str, Layer]:
-    """The plain Linear and Conv2d layers whose names match, or all of them."""
+    """Return the plain Linear and Conv2d layers whose names match, or all of them."""
     plain = nn.Linear.forward, nn.Conv2d.forward
     unused = {layer for head in as_backbone(backbone).own_heads for layer in head.modules()}
     usable = {
@@ -34,7 +34,7 @@ def choose_layers(backbone: nn.Module, patterns: list[str] | None) -> dict[str, 
 
 
 def input_columns(layer: Layer, inputs: Tensor, most: int) -> Tensor:
-    """The vectors that the weight's rows multiply, from as many images as give about ``most``."""
+    """Return about ``most`` of the input vectors that the layer's weight multiplies."""
 
     def per_image(x: Tensor) -> Tensor:
         if not isinstance(layer, nn.Conv2d):
@@ -69,7 +69,7 @@ class ProjectedGradient(torch.autograd.Function):
 
 
 def apply_weight(layer: Layer, weight: Tensor, inputs: Tensor) -> Tensor:
-    """What the layer would compute with another weight."""
+    """Return what the layer would compute with another weight."""
     if not isinstance(layer, nn.Conv2d):
         return F.linear(inputs, weight, layer.bias)
     return layer._conv_forward(inputs, weight, layer.bias)

@@ -18,7 +18,10 @@ from avalanche_realistic.strategy import Strategy
 
 
 def trust_region(gradient: Tensor, bases: Sequence[Tensor], least: float, most: int) -> list[int]:
-    """The old tasks whose spaces hold the largest shares of the gradient, above ``least``."""
+    """Return the old tasks whose spaces hold the largest shares of the gradient.
+
+    A task's share must be above ``least``.
+    """
     shares = [float((gradient @ basis).norm()) for basis in bases]
     ranked = sorted(range(len(bases)), key=lambda task: -shares[task])
     return [task for task in ranked[:most] if shares[task] > least * float(gradient.norm())]
@@ -44,7 +47,7 @@ class ScalingProjector(LayerProjector):
         self.declare("feature", lifetime="task", fixed_terms=None)
 
     def basis(self, group: int, task: int) -> Tensor:
-        """One task's basis B in one group of the layer."""
+        """Return one task's basis B in one group of the layer."""
         basis = self.spaces[group].basis
         return basis[:, self.members[task, group, : basis.shape[1]]]
 
@@ -114,16 +117,25 @@ class ScalingProjector(LayerProjector):
 
 
 class TRGPPlugin(GPMPlugin):
-    """Trust Region Gradient Projection (Lin et al., ICLR 2022, arXiv:2202.02931).
+    """TRGP: trust region gradient projection (Lin et al., ICLR 2022).
 
-    GPM, where each task also learns to rescale the frozen part of each layer inside the spaces of
-    the old tasks that its gradient is most aligned with. Stores GPM's state, which columns belong
-    to which task, and the scalings. Without task labels it makes one pass for each task.
+    Gradient projection freezes each layer inside the input spaces of old tasks, even where a new
+    task could use them. TRGP picks the old tasks j whose bases B_j hold most of the new task's
+    gradient, which form its trust region. The new task learns a scaling Q_j for each, and computes
+    with::
+
+        W + Σ_j W B_j (Q_j − I) B_jᵀ
+
+    Without task labels, a prediction takes one pass for each task.
+
+    It stores what GPM does, which columns of each basis belong to which task, and the scalings.
+
+    Paper: https://arxiv.org/abs/2202.02931
 
     :param trust: The least share of the gradient's norm that an old task's space must hold.
     :param most_trusted: The most old tasks that a layer rescales.
-    :param collect_scaled: Protect the inputs that a task really produces. The authors collect
-        them without the task's scalings, which makes the protection approximate.
+    :param collect_scaled: Protect the inputs that a task really produces. The authors collect them
+        without the task's scalings, which makes the protection approximate.
 
     >>> plugin = TRGPPlugin(horizon=10)
     """

@@ -39,7 +39,7 @@ class PromptPool(Stateful):
         """Change the new prompts so that the features begin near the pretrained ones."""
 
     def penalty(self, queries: Tensor) -> Tensor | None:
-        """The pool's term of the loss."""
+        """Return the pool's term of the loss."""
         raise NotImplementedError
 
 
@@ -87,7 +87,7 @@ class PromptPlugin(MethodPlugin[PromptedClassifier]):
     several_processes = True
 
     def make_pool(self, backbone: Backbone) -> PromptPool:
-        """The method's pool for this ViT."""
+        """Return the method's pool for this ViT."""
         raise NotImplementedError
 
     def check_backbone(self, backbone: nn.Module) -> None:
@@ -102,7 +102,7 @@ class PromptPlugin(MethodPlugin[PromptedClassifier]):
 
 
 def checked_blocks(blocks: Sequence[int], depth: int, name: str) -> list[int]:
-    """The indices of blocks, or an error about the option ``name``."""
+    """Return the indices of blocks, or an error about the option ``name``."""
     if len(set(blocks)) < len(blocks) or not set(blocks) <= set(range(depth)):
         raise ValueError(
             f"{name}={list(blocks)} must name distinct blocks of this ViT, from 0 to {depth - 1}."

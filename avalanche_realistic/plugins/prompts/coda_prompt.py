@@ -21,7 +21,7 @@ from avalanche_realistic.state.declarations import GrowingRows
 
 
 def fresh_rows(old: Tensor, count: int) -> Tensor:
-    """Random unit rows, orthogonal to each other and to ``old`` while there is room."""
+    """Return random unit rows, orthogonal to each other and to ``old`` while there is room."""
     rows = F.normalize(torch.randn(count, old.shape[1], dtype=torch.float64))
     if (room := old.shape[1] - len(old)) > 0 and not old.is_meta:
         rows[:room] = orthonormal_after(old.detach().cpu().double().T, rows[:room].T).T
@@ -29,13 +29,13 @@ def fresh_rows(old: Tensor, count: int) -> Tensor:
 
 
 def component_weights(queries: Tensor, attention: Tensor, keys: Tensor) -> Tensor:
-    """cos(query ⊙ attention_j, key_j) for each query and j, without forming each product."""
+    """Return cos(query ⊙ attention_j, key_j) for each query and each component j."""
     lengths = (queries.square() @ attention.square().T).clamp(min=1e-24).sqrt()
     return queries @ (attention * F.normalize(keys)).T / lengths
 
 
 def orthogonality_error(rows: Tensor) -> Tensor:
-    """The mean squared distance of the rows' Gram matrix from the identity."""
+    """Return the mean squared distance of the rows' Gram matrix from the identity."""
     return (rows @ rows.T - torch.eye(len(rows), device=rows.device)).square().mean()
 
 
@@ -81,14 +81,24 @@ class CodaPool(PromptPool):
 
 
 class CodaPromptPlugin(PromptPlugin):
-    """CODA-Prompt (Smith et al., CVPR 2023, arXiv:2211.13218).
+    """CODA-Prompt: decomposed attention-based prompting (Smith et al., CVPR 2023).
 
-    Each task adds components, with their keys and attention vectors, orthogonal to the old ones,
-    which are then fixed. Stores all three, and the head. The number of tasks need not be known.
+    Some blocks of a frozen vision transformer get a prefix, which is a few extra keys and values.
+    Each image's prefix is a weighted sum of learned components P_j::
 
-    :param components_per_task: What each task adds. The authors use 100 divided by the number of
-        tasks.
-    :param length: The rows of a prefix: half keys, half values.
+        prefix = Σ_j cos(q ⊙ A_j, K_j) P_j
+
+    Here q is the image's frozen feature, and A_j and K_j are a component's attention vector and
+    key. Each task adds components that start orthogonal to the old ones, which are then fixed. The
+    number of tasks need not be known.
+
+    It stores the components, their keys and attention vectors, and the head.
+
+    Paper: https://arxiv.org/abs/2211.13218
+
+    :param components_per_task: The number of components that each task adds. The authors use 100
+        divided by the number of tasks.
+    :param length: The number of rows in a prefix. Half are keys, and half are values.
     :param blocks: The blocks that get a prefix. By default the first five.
     :param orthogonality: The weight of the orthogonality penalty: 0 in the authors' code.
 

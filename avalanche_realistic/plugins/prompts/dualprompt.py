@@ -67,16 +67,26 @@ class DualPool(PromptPool):
 
 
 class DualPromptPlugin(PromptPlugin):
-    """DualPrompt (Wang et al., ECCV 2022, arXiv:2204.04799), as in CODA-Prompt's code.
+    """DualPrompt, as CODA-Prompt's code implements it (Wang et al., ECCV 2022).
 
-    Training uses the current task's expert and draws its keys towards the queries. At test time
-    each image takes, in each block, the expert with the nearest key. Stores the prefixes, the
-    keys and the head; the experts grow with the tasks.
+    The early blocks of a frozen vision transformer get a general prefix of extra keys and values,
+    which all tasks share. The next blocks get an expert prefix for each task t. Training draws that
+    task's key k_t towards the images' frozen features q::
 
-    :param general_length: The rows of a shared prefix: half keys, half values.
-    :param expert_length: The rows of an expert prefix.
-    :param general_blocks: By default blocks 0 and 1, or fewer in a ViT of under four blocks.
-    :param expert_blocks: By default the next three.
+        loss = CE + Σ (1 − cos(q, k_t))
+
+    At test time each image takes, in each block, the expert whose key is nearest.
+
+    It stores the prefixes, the keys and the head. The number of experts grows with the tasks.
+
+    Paper: https://arxiv.org/abs/2204.04799
+
+    :param general_length: The number of rows in a general prefix. Half are keys, and half are
+        values.
+    :param expert_length: The number of rows in an expert prefix.
+    :param general_blocks: The blocks that get a general prefix. By default they are 0 and 1, or
+        fewer in a ViT of under four blocks.
+    :param expert_blocks: The blocks that get an expert prefix. By default they are the next three.
 
     >>> plugin = DualPromptPlugin(expert_length=40)
     """

@@ -34,7 +34,7 @@ class L2PPool(PromptPool):
             self.prompts.copy_(token + GENTLE * (self.prompts - 0.5))
 
     def choose(self, similarity: Tensor) -> Tensor:
-        """The indices of each image's prompts."""
+        """Return the indices of each image's prompts."""
         chosen = similarity.topk(self.top_k).indices
         if self.voting:
             votes = F.one_hot(chosen, len(self.keys)).sum((0, 1))
@@ -53,19 +53,27 @@ class L2PPool(PromptPool):
 
 
 class L2PPlugin(PromptPlugin):
-    """Learning to Prompt (Wang et al., CVPR 2022, arXiv:2112.08654).
+    """L2P: learning to prompt (Wang et al., CVPR 2022).
 
-    The prompts whose keys are nearest to an image's frozen feature go in front of its tokens.
-    Stores the pool, its keys and the head. Each image chooses for itself, where the authors let
-    the batch vote.
+    All tasks share a pool of prompts, each of which is a few learned tokens with a key k. The
+    prompts whose keys are nearest to an image's frozen feature q go in front of its tokens, in a
+    frozen vision transformer. Training also draws the chosen keys towards q::
+
+        loss = CE − pull · Σ_chosen cos(q, k)
+
+    Each image chooses its own prompts, whereas the authors let the whole batch vote.
+
+    It stores the prompts, their keys and the head.
+
+    Paper: https://arxiv.org/abs/2112.08654
 
     :param pool_size: The number of prompts.
-    :param length: The tokens in each.
-    :param top_k: How many an image takes.
+    :param length: The number of tokens in each prompt.
+    :param top_k: The number of prompts that an image takes.
     :param pull: The weight of the term that draws chosen keys towards their queries.
-    :param clip_norm: The largest joint norm of the gradients.
-    :param batch_voting: Give every image its batch's favourite prompts. This leaks the task of
-        a test batch, and results are marked.
+    :param clip_norm: The gradients are clipped to this total norm.
+    :param batch_voting: Give every image its batch's favourite prompts. This leaks the task of a
+        test batch, and results are marked.
 
     >>> plugin = L2PPlugin(pool_size=20)
     """

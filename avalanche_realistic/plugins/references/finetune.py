@@ -12,13 +12,20 @@ from avalanche_realistic.plugins.core.stream import Streams
 
 
 class FinetunePlugin(MethodPlugin[Classifier[LinearHead]]):
-    """Trains the backbone and a growing linear head, with nothing against forgetting.
+    """Plain fine-tuning, which is the lower bound that every method should beat.
+
+    It trains the backbone and a growing linear head on each task in turn, and does nothing against
+    forgetting::
+
+        loss = CE(x, y)
 
     Avalanche's own plugins, such as ``ReplayPlugin`` and ``EWCPlugin``, can be listed after it.
 
+    It stores the network alone.
+
     :param freeze_backbone: Train the head alone.
-    :param masked: Take the loss over the current task's classes only, and leave the other
-        classes' rows as they are.
+    :param masked: Take the loss over the current task's classes only, and leave the other classes'
+        rows as they are.
 
     >>> linear_probe = FinetunePlugin(freeze_backbone=True, masked=True)
     """

@@ -36,10 +36,15 @@ class _Start(Stateful):
 
 
 class JointPlugin(FinetunePlugin):
-    """Trains anew, from the initial weights, on every experience so far.
+    """Joint training on all the data so far, which is the usual upper bound.
 
-    The head starts at zero, as when a ViT is fine-tuned. It is no continual learner: all past
-    images and a copy of the initial weights are charged.
+    After each task t arrives, the network is trained anew from its initial weights, with a head
+    that starts at zero::
+
+        loss = CE(x, y),  for (x, y) from the tasks 1 to t
+
+    It stores the network, a copy of the initial weights, and all past images, so it is no continual
+    learner. All of that counts as memory.
 
     :param only_last: Train once, at the stream's last experience. Earlier scores mean nothing.
 

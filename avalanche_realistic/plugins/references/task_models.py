@@ -61,10 +61,17 @@ class _Encoder(nn.Module):
 
 
 class TaskModelsPlugin(MethodPlugin[TaskEnsemble]):
-    """A separate copy of the initial model for each task; the highest logit of any wins.
+    """A separate copy of the initial network for each task.
 
-    The second reference learner of *Class Incremental Learning from First Principles: A Review*.
-    It cannot forget, and never learns to tell tasks apart. Stores every model.
+    It cannot forget, but it never learns to tell tasks apart, so it separates those two causes of
+    error. With z_t for the logits of task t's network, the highest logit of any network wins::
+
+        argmax_c max_t z_t[c]
+
+    It stores every network.
+
+    Paper: it is the second reference learner in *Class Incremental Learning from First Principles:
+    A Review* (Ashtekar et al., TMLR 2025).
 
     >>> plugin = TaskModelsPlugin()
     """

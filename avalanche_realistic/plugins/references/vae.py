@@ -74,17 +74,25 @@ class VAEHead(Head):
 
 
 class VAEPlugin(MethodPlugin[Classifier[VAEHead]]):
-    """The generative classifier of van de Ven et al. (CVPR Workshops 2021, arXiv:2104.10093).
+    """A generative classifier of variational autoencoders (van de Ven et al., CVPR Workshops 2021).
 
-    Each class has a variational autoencoder of the frozen backbone's features, which is trained on
-    that class alone to maximise E_q[log p(x | z) + log p(z) − log q(z | x)]. Bayes' rule then picks
-    the class whose model finds the features most likely. It is the third reference learner of
-    *Class Incremental Learning from First Principles: A Review*. We centre each model on its
-    class's running mean, so that it is of use after few steps. Stores the models and the means.
+    Each class has a variational autoencoder of the frozen backbone's features x. It is trained on
+    that class alone, to maximise::
+
+        E_q[log p(x | z) + log p(z) − log q(z | x)]
+
+    Bayes' rule then picks the class whose model finds the features most likely. We centre each
+    model on its class's running mean, so that it is of use after few steps. This is the third
+    reference learner in *Class Incremental Learning from First Principles: A Review*.
+
+    It stores the autoencoders and the means.
+
+    Paper: https://arxiv.org/abs/2104.10093
 
     :param hidden: The width of the hidden layer in each encoder and decoder.
     :param latent: The size of the code z.
-    :param draws: The importance samples behind each likelihood. The paper takes 10,000.
+    :param draws: The number of importance samples that estimate each likelihood. The paper takes
+        10,000.
 
     >>> plugin = VAEPlugin(hidden=32)
     """

@@ -32,14 +32,21 @@ class _Anchors(Stateful):
 
 
 class EWCPlugin(MethodPlugin[Classifier[LinearHead]]):
-    """EWC (Kirkpatrick et al., PNAS 2017, arXiv:1612.00796), in LibContinual's form.
+    """EWC: elastic weight consolidation, in LibContinual's form (Kirkpatrick et al., PNAS 2017).
 
-    Cross-entropy on the current classes, and a pull of each backbone weight towards its last
-    value. Old head rows never move. Stores one anchor and one importance for each weight; the
-    tasks' importances are averaged, weighed by their numbers of classes. The pull is capped at
-    what one step can follow without overshooting.
+    Each weight θ_i of the backbone is pulled towards its value θ*_i after the last task, in
+    proportion to its importance F_i, the diagonal of the Fisher information::
 
-    :param strength: The loss gains this times Σ importance · (weight − anchor)².
+        loss = CE(current classes) + strength · Σ_i F_i (θ_i − θ*_i)²
+
+    The tasks' importances are averaged, weighted by their numbers of classes. The pull is capped at
+    what one step can follow without overshooting. The head's rows for old classes never move.
+
+    It stores the network, and one old value and one importance for each weight.
+
+    Paper: https://arxiv.org/abs/1612.00796
+
+    :param strength: The weight of the penalty.
     :param online: Read each sample once, by taking the importances from the training steps.
 
     >>> plugin = EWCPlugin(strength=100.0)

@@ -22,10 +22,20 @@ class _Teaching(Stateful):
 
 
 class LwFPlugin(MethodPlugin[Classifier[LinearHead]]):
-    """LwF (Li and Hoiem, arXiv:1606.09282).
+    """LwF: learning without forgetting (Li and Hoiem, 2016).
 
-    Cross-entropy on the current classes, and distillation of the old ones on the same images.
-    The loss is Avalanche's; its teacher is ours, since Avalanche's stays in training mode.
+    A teacher, which is the network as the last task left it, labels the new task's images with its
+    softened probabilities of the old classes. The network learns the new classes while it keeps
+    matching those, which is called knowledge distillation::
+
+        loss = CE(current classes) + alpha · distillation(old classes)
+
+    The distillation loss is Avalanche's. The teacher is ours, since Avalanche's stays in training
+    mode.
+
+    It stores the network and the teacher, and no image.
+
+    Paper: https://arxiv.org/abs/1606.09282
 
     :param alpha: The weight of the distillation.
     :param temperature: The temperature that softens the logits in the distillation.

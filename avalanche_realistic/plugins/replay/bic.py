@@ -24,7 +24,7 @@ def corrected(scores: Tensor, is_new: Tensor, correction: Tensor) -> Tensor:
 
 
 def fit_correction(scores: Tensor, rows: Tensor, is_new: Tensor) -> Tensor:
-    """The scale and shift of the new columns with the least cross-entropy: a convex problem."""
+    """Find the scale and shift of the new classes' logits with the least cross-entropy."""
     scores, rows, is_new = scores.cpu().double(), rows.cpu(), is_new.cpu()
     identity = scores.new_tensor([1, 0])
     correction = identity.clone().requires_grad_()
@@ -58,7 +58,7 @@ class CorrectedHead(LinearHead):
         super().start_task(classes)
 
     def is_new(self) -> Tensor:
-        """Which rows the newest task added."""
+        """Tell which rows the newest task added."""
         return torch.arange(len(self.classes), device=self.correction.device) >= self.newest
 
     def scores(self, features: Tensor) -> Tensor:
@@ -80,13 +80,23 @@ class _HeldOutState(HerdingState):
 
 
 class BiCPlugin(HerdingPlugin):
-    """Bias Correction (Wu et al., CVPR 2019, arXiv:1905.13260).
+    """BiC: bias correction (Wu et al., CVPR 2019).
 
-    Part of each class's exemplars is never trained on. After each task they fit a scale and a
-    shift of the new classes' logits. Stores exemplars and a teacher. When a task comes in
-    online pieces, its exemplars are sampled, as with ``online=True``.
+    A network that is trained with replay and distillation favours the newest classes, of which it
+    sees far more images. BiC therefore holds some of each class's stored images out of training.
+    After each task it fits two numbers on them, which correct the new classes' logits q::
 
-    :param held_out: That part's share of the exemplars, and at most of a class's images.
+        q ← α q + β
+
+    When a task comes in online pieces, the stored images are sampled at random, as with
+    ``online=True``.
+
+    It stores the network, the images, and the previous network as a teacher.
+
+    Paper: https://arxiv.org/abs/1905.13260
+
+    :param held_out: The share of the stored images that is held out. No more than this share of a
+        class's images is.
     :param temperature: The temperature that softens the logits in the distillation.
 
     >>> plugin = BiCPlugin(memory_size=500)

@@ -20,7 +20,7 @@ from avalanche_realistic.strategy import Strategy
 
 
 def repeat_last(values: Tensor, length: int) -> Tensor:
-    """The rows, with the last one repeated until there are so many."""
+    """Return the rows, with the last one repeated until there are so many."""
     return torch.cat([values, values[-1:].expand(length - len(values), -1)])
 
 
@@ -58,14 +58,22 @@ class _DarkState(ReservoirState):
 
 
 class DERPlusPlusPlugin(ReservoirPlugin):
-    """Dark experience replay, DER++ (Buzzega et al., NeurIPS 2020, arXiv:2004.07211).
+    """DER++: dark experience replay (Buzzega et al., NeurIPS 2020).
 
-    A reservoir keeps images with the logits z that they got when they were trained on. Each step
-    draws two stored batches, and minimises CE(x, y) + α ‖h(x′) − z′‖² + β CE(x″, y″). It needs no
-    task boundaries. Stores the network, the images and their logits.
+    Reservoir sampling keeps a uniform sample of the images, with the logits z that they got when
+    they were trained on. Each step draws two stored batches. The network h must reproduce the
+    logits of one and the labels of the other::
 
-    :param alpha: α, the weight of the mean squared error of the logits.
-    :param beta: β, the weight of the stored labels' cross-entropy. With 0, the method is DER.
+        loss = CE(x, y) + α ‖h(x′) − z′‖² + β CE(x″, y″)
+
+    It needs no task boundaries.
+
+    It stores the network, the images and their logits.
+
+    Paper: https://arxiv.org/abs/2004.07211
+
+    :param alpha: The weight α of the mean squared error of the logits.
+    :param beta: The weight β of the stored labels' cross-entropy. With 0, the method is DER.
     :param n_classes: The number of classes in the whole stream, for which the authors' head has
         rows from the start. By default one row stands for all classes that are still to come.
 

@@ -36,11 +36,19 @@ class ERClassifier(Classifier[LinearHead]):
 
 
 class ERPlugin(ReservoirPlugin):
-    """Experience replay (Chaudhry et al., arXiv:1902.10486), as Buzzega et al. run it.
+    """ER: experience replay, as Buzzega et al. run it (Chaudhry et al., 2019).
 
-    A reservoir keeps a uniform sample of all that has been trained on. Each step takes the mean
-    cross-entropy of its batch and a stored one together, over all classes seen. It needs no task
-    boundaries. Stores the network and the images.
+    Reservoir sampling keeps a uniform sample of all images that have been trained on. Each step
+    joins its batch (x, y) with a stored one (x′, y′), and takes the mean cross-entropy over all
+    classes seen::
+
+        loss = CE([x; x′], [y; y′])
+
+    It needs no task boundaries.
+
+    It stores the network and the images.
+
+    Paper: https://arxiv.org/abs/1902.10486
 
     >>> plugin = ERPlugin(memory_size=500)
     """

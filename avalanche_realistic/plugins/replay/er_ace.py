@@ -8,10 +8,19 @@ from avalanche_realistic.strategy import Strategy
 
 
 class ERACEPlugin(ReservoirPlugin):
-    """Experience replay with asymmetric cross-entropy (Caccia et al., ICLR 2022, arXiv:2104.05025).
+    """ER-ACE: experience replay with an asymmetric cross-entropy (Caccia et al., ICLR 2022).
 
-    The stream's loss leaves out the classes that its batch lacks, so that new samples do not push
-    old classes away. It needs no task boundaries. Stores a reservoir of images.
+    In plain replay, the first images of a new class push the features of old classes away. Here the
+    loss of the incoming batch leaves out the classes that the batch lacks, and only the stored
+    batch (x′, y′) compares all classes::
+
+        loss = CE(x, y; the batch's classes) + CE(x′, y′; all classes seen)
+
+    It needs no task boundaries.
+
+    It stores the network and a uniform sample of the images.
+
+    Paper: https://arxiv.org/abs/2104.05025
 
     >>> plugin = ERACEPlugin(memory_size=500)
     """

@@ -16,21 +16,31 @@ _BASE_TEMPERATURE = 0.07  # the supervised contrastive loss is weighed by temper
 
 
 def pick(allowed: Tensor) -> Tensor:
-    """For each row, one of its true columns at random."""
+    """Choose, in each row of a boolean matrix, one of its true columns at random."""
     return torch.rand(allowed.shape, device=allowed.device).where(allowed, -1).argmax(1)
 
 
 def contrastive_loss(similarity: Tensor, same_class: Tensor) -> Tensor:
-    """The mean over anchors (rows) of minus the mean log-odds of the columns of their class."""
+    """Return the supervised contrastive loss, where each row is an anchor.
+
+    It is the mean over the anchors of minus the mean log-probability of the columns of their class.
+    """
     return -((similarity.log_softmax(1) * same_class).sum(1) / same_class.sum(1)).mean()
 
 
 class ERAMLPlugin(ReservoirPlugin):
-    """Experience replay with asymmetric metric learning (Caccia et al., ICLR 2022).
+    """ER-AML: experience replay with asymmetric metric learning (Caccia et al., ICLR 2022).
 
-    From the second task on, each incoming sample is contrasted with one sample of its class and
-    one of another current class, from its batch or the buffer. Only replay trains the head.
-    Stores a reservoir of images.
+    From the second task on, incoming images x are learned by a supervised contrastive loss, which
+    spares the old classes. Each is contrasted with one image of its class and one of another
+    current class, from its batch or from the buffer. Only the stored batch (x′, y′) trains the
+    head::
+
+        loss = temperature / 0.07 · SupCon(x, y) + CE(x′, y′)
+
+    It stores the network and a uniform sample of the images.
+
+    Paper: https://arxiv.org/abs/2104.05025
 
     :param temperature: The temperature of the contrastive loss.
 

@@ -48,7 +48,7 @@ class HerdingPlugin(MethodPlugin[Classifier[LinearHead]]):
 
     A class that returns shares its exemplars equally between the tasks that it was in.
 
-    :param memory_size: The images to store, shared equally between the classes seen.
+    :param memory_size: The number of images to store, shared equally between the classes seen.
     :param per_class: Store so many of each class instead, however many classes come.
     :param online: Read each sample once. Each class then keeps a uniform sample of the stream,
         since herding would have to read it again.
@@ -73,11 +73,11 @@ class HerdingPlugin(MethodPlugin[Classifier[LinearHead]]):
         self.memory_size, self.per_class, self.online = memory_size, per_class, online
 
     def make_head(self, width: int) -> LinearHead:
-        """The head that training goes through."""
+        """Return the head that training goes through."""
         return LinearHead(width, train_old=True)
 
     def make_model(self, backbone: nn.Module, head: LinearHead) -> Classifier[LinearHead]:
-        """The classifier around that head."""
+        """Return the classifier around that head."""
         return Classifier(backbone, head, frozen=False)
 
     least_per_class = 1
@@ -131,7 +131,7 @@ class HerdingPlugin(MethodPlugin[Classifier[LinearHead]]):
                 self.state.arrivals.grow()
 
     def without_held_out(self, dataset: AvalancheDataset) -> AvalancheDataset:
-        """The part of the current experience that may be trained on."""
+        """Return the part of the current experience that may be trained on."""
         return dataset
 
     def before_training_exp(self, strategy: Strategy, *args: object, **kwargs: object) -> None:
@@ -154,13 +154,13 @@ class HerdingPlugin(MethodPlugin[Classifier[LinearHead]]):
                 reservoir.offer(images[own], strategy.mb_y[own], raw, self.quota)
 
     def distil(self, classes: list[int], temperature: float) -> Tensor:
-        """The current step's distillation loss over those classes."""
+        """Return the current step's distillation loss over those classes."""
         teacher = self.state.teacher(self.output.view)
         return distillation(self.output.logits, teacher, classes, temperature)
 
     @torch.no_grad()
     def features_of(self, batches: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        """The present features of unaugmented batches, and their labels."""
+        """Return the present features of unaugmented batches, and their labels."""
         with self.model.evaluating():
             rows = [(self.model.frozen_features(x, PassContext()), y) for x, y in batches]
         return torch.cat([x for x, _ in rows]), torch.cat([y for _, y in rows])

@@ -25,10 +25,20 @@ class NearestMeanClassifier(Classifier[LinearHead]):
 
 
 class ICaRLPlugin(HerdingPlugin):
-    """iCaRL (Rebuffi et al., CVPR 2017, arXiv:1611.07725), with LibContinual's loss.
+    """iCaRL: incremental classifier and representation learning (Rebuffi et al., CVPR 2017).
 
-    That is cross-entropy plus distillation, where the original has a sigmoid loss. Stores
-    exemplars, a teacher, and the exemplars' mean features.
+    For each class it keeps exemplars, which herding chooses so that their mean feature μ_c is close
+    to that of the whole class. The network trains on new images and exemplars together, with
+    distillation from the previous network. An image with the feature f is given the class::
+
+        argmax_c cos(f, μ_c)
+
+    The loss is LibContinual's cross-entropy plus distillation, where the paper has a sigmoid loss.
+
+    It stores the network, the previous network as a teacher, the exemplars, and their mean
+    features.
+
+    Paper: https://arxiv.org/abs/1611.07725
 
     :param temperature: The temperature that softens the logits in the distillation.
 

@@ -17,7 +17,7 @@ from avalanche_realistic.strategy import Strategy
 def margin_ranking(
     scores: Tensor, labels: Tensor, new: list[int], count: int, margin: float
 ) -> Tensor:
-    """How far the ``count`` nearest new classes come within the margin of old classes' samples.
+    """Return the hinge loss that ranks each old sample's class above its nearest new classes.
 
     :param scores: Cosines, by class id.
     """
@@ -37,15 +37,25 @@ class _ImprintingState(HerdingState):
 
 
 class LUCIRPlugin(HerdingPlugin):
-    """Learning a Unified Classifier Incrementally via Rebalancing (Hou et al., CVPR 2019).
+    """LUCIR: learning a unified classifier incrementally via rebalancing (Hou et al., CVPR 2019).
 
-    Classifies by cosine. New rows start at their class's mean feature (online, that of its first
-    batch), and old rows never move. Features are held near a teacher's, and exemplars must beat
-    the nearest new classes by a margin. Stores exemplars and a teacher's backbone. With
-    ``initialization="paper"`` the first task's rows are random, and the cosines' scale starts at 1
-    instead of 8.
+    It classifies by cosine, so that new classes cannot win by having longer weight vectors.
+    Features f are held near those of the previous network, f_old, and each stored image's own class
+    must beat the nearest new classes by a margin::
 
-    :param feature_weight: The weight of the feature loss, times √(old classes / new classes).
+        loss = CE + λ (1 − cos(f, f_old)) + Σ max(0, margin − cos_own + cos_new)
+
+    The head's new rows start at their class's mean feature (online, that of its first batch), and
+    old rows never move. With ``initialization="paper"`` the first task's rows are random, and the
+    cosines' scale starts at 1 instead of 8.
+
+    It stores the network, the previous backbone as a teacher, and the images.
+
+    Paper:
+    https://openaccess.thecvf.com/content_CVPR_2019/html/Hou_Learning_a_Unified_Classifier_Incrementally_via_Rebalancing_CVPR_2019_paper.html
+
+    :param feature_weight: The weight λ of the feature loss is this times √(old classes / new
+        classes).
     :param margin: By how much an exemplar's own cosine must beat that of a new class.
     :param rivals: How many new classes each exemplar is ranked against.
 

@@ -31,7 +31,11 @@ _TEMPERATURE = 0.07
 
 
 def sixteen_views(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each half turned or not, then the whole turned by quarters; and each view's pseudo-class."""
+    """Return sixteen rotated views of each image, and a pseudo-class for each view.
+
+    Each half of the image is turned upside down or not, and the whole is then turned by a multiple
+    of 90 degrees.
+    """
     if images.shape[2] != images.shape[3] or images.shape[3] % 2:
         raise ValueError(
             f"OCM needs square images with an even side, not {tuple(images.shape[2:])}."
@@ -43,7 +47,7 @@ def sixteen_views(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def augment(images: Tensor) -> Tensor:
-    """The authors' random flip, grey scale and crop."""
+    """Return the authors' random flip, grey scale and crop."""
     images = ops.random_flip(images)
     if images.shape[1] == 3:
         grey = (images * constant([0.299, 0.587, 0.114], images)[:, None, None]).sum(1, True)
@@ -54,13 +58,16 @@ def augment(images: Tensor) -> Tensor:
 
 
 def memory_loss(similarity: Tensor, classes: Tensor) -> Tensor:
-    """Minus the mean log-odds of each row's own pseudo-class, itself included."""
+    """Return the contrastive loss on stored images, in which a view also matches itself."""
     same = classes[:, None] == classes
     return (similarity.logsumexp(1) - (similarity * same).sum(1) / same.sum(1)).mean()
 
 
 def stream_loss(similarity: Tensor, classes: Tensor) -> Tensor:
-    """For rows whose second half holds the twins of the first. No row is compared with itself."""
+    """Return the contrastive loss on new images, in which no view is compared with itself.
+
+    The second half of the rows holds the augmented copies of the first half.
+    """
     same = classes[:, None] == classes
     itself = torch.eye(len(classes), dtype=torch.bool, device=classes.device)
     losses = similarity.masked_fill(itself, -torch.inf).logsumexp(1, True) - similarity
@@ -111,12 +118,21 @@ class _OCMState(ReservoirState):
 
 
 class OCMPlugin(ReservoirPlugin):
-    """Online Continual learning through Mutual information (Guo et al., ICML 2022).
+    """OCM: online continual learning through mutual information (Guo et al., ICML 2022).
 
-    Sixteen views of each image are pseudo-classes in contrastive losses on the stream, on the
-    buffer and against a teacher. After the first task, only replay trains the head. Stores a
-    reservoir of images, the teacher, and the optimizer's state, which the authors never reset.
-    As theirs does, the teacher normalises with its batch's statistics.
+    Features that only separate the current classes are of little use later, so OCM learns richer
+    ones by contrastive (InfoNCE) losses. Each image is rotated in sixteen ways, each of which
+    counts as a class of its own::
+
+        loss = InfoNCE(new) + InfoNCE(stored) + InfoNCE(stored, teacher) + CE + distillation
+
+    After the first task, only stored images train the head. The teacher is the previous network,
+    which normalises with its batch's statistics, as the authors' does.
+
+    It stores the network, the teacher, a uniform sample of the images, and the optimizer's state,
+    which the authors never reset.
+
+    Paper: https://proceedings.mlr.press/v162/guo22g.html
 
     :param projection_size: The width of the contrastive space. The features must be wider.
 

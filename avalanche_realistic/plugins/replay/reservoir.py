@@ -32,8 +32,8 @@ class ReservoirState(Stateful):
 class ReservoirPlugin(MethodPlugin[Classifier[LinearHead]]):
     """Offers each batch to a reservoir after its step.
 
-    :param memory_size: The images to store.
-    :param replay_size: The most stored images in a step.
+    :param memory_size: The number of images to store.
+    :param replay_size: The most stored images that one step replays.
     :cvar offers_every_epoch: Whether an image is offered again each time that it is trained on.
     """
 
@@ -61,7 +61,7 @@ class ReservoirPlugin(MethodPlugin[Classifier[LinearHead]]):
         return Classifier(backbone, head, frozen=False)
 
     def replay_loss(self) -> Tensor:
-        """The cross-entropy of a batch from the buffer, over all classes seen."""
+        """Return the cross-entropy of a batch from the buffer, over all classes seen."""
         return replay_loss(self.model, self.state.exemplars, self.replay_size, PassContext())
 
     def offer(self, strategy: Strategy) -> dict[int, int]:

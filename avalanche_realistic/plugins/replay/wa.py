@@ -18,11 +18,17 @@ def aligned(weight: Tensor, is_new: Tensor) -> Tensor:
 
 
 class WAPlugin(HerdingPlugin):
-    """Weight aligning (Zhao et al., CVPR 2020, arXiv:1911.07053).
+    """WA: weight aligning (Zhao et al., CVPR 2020).
 
-    Replay and distillation leave new classes with longer weight vectors, which tilts predictions
-    their way. This rescales them after each task, in a head without a bias. Stores exemplars and
-    a teacher.
+    Training with replay and distillation leaves new classes with longer weight vectors, which tilts
+    predictions their way. After each task, this rescales the new classes' rows of a head that has
+    no bias::
+
+        w_new ← w_new · mean ‖w_old‖ / mean ‖w_new‖
+
+    It stores the network, the previous network as a teacher, and the images.
+
+    Paper: https://arxiv.org/abs/1911.07053
 
     :param temperature: The temperature that softens the logits in the distillation.
     :param clip: Keep the head's weights from going below zero, as the original paper does.
