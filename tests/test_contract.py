@@ -1,7 +1,9 @@
 """Every registered method is held to the contract that ships, and to a few more promises."""
 
 import gc
+import re
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,3 +106,11 @@ def test_the_online_form_reads_each_sample_once(method):
     benchmark = colour_benchmark()
     train_and_test(strategy, benchmark)
     assert benchmark.train_passes == 1
+
+
+def test_the_manual_lists_the_streams_that_methods_declare():
+    page = (Path(__file__).parents[1] / "docs/methods.md").read_text()
+    rows = re.search(r"\| Stream \|.*\n.*\n(.*)\n(.*)\n(.*)\n", page).groups()
+    for place, (row, supports) in enumerate(zip(rows, (False, True, False), strict=True)):
+        declared = {name for name in methods() if plugin_class(name)().streams[place] == supports}
+        assert set(re.findall(r"`(\w+)`", row)) == declared
