@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from avalanche_realistic.cli import audit, demo, listing, report, run, sweep
+from avalanche_realistic.cli import audit, demo, export, learn, listing, predict, report, run, sweep
 from avalanche_realistic.cli.arguments import parse
 
 COMMANDS = {
@@ -17,6 +17,9 @@ COMMANDS = {
     "audit": audit,
     "sweep": sweep,
     "report": report,
+    "predict": predict,
+    "learn": learn,
+    "export": export,
     "list": listing,
 }
 

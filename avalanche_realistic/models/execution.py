@@ -1,7 +1,7 @@
 """How a backbone's passes are carried out: number format, compilation and checkpointing."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -61,8 +61,10 @@ class Execution:
         return run(block, x, *arguments)
 
 
-def full_precision(tensor: Tensor) -> torch.autocast:
+def full_precision(tensor: Tensor) -> AbstractContextManager:
     """A context for statistics that are taken in the middle of a pass."""
+    if torch.compiler.is_exporting():  # it is in float32, and could not load an empty context
+        return nullcontext()
     return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 
 
@@ -71,6 +73,8 @@ def fast_kernels(sample: Tensor) -> AbstractContextManager:
 
     cuDNN's attention is left out: it builds a plan for every new batch size and length.
     """
+    if torch.compiler.is_exporting():  # a file must not depend on this machine's processor
+        return nullcontext()
     if not sample.is_cuda:
         return fast_linears(sample)
     return sdpa_kernel(
@@ -83,6 +87,8 @@ def in_chunks(compute: Callable[[slice], Tensor], batch: Tensor, side: int) -> T
 
     :param side: The side of the images, as the backbone gets them.
     """
+    if torch.compiler.is_exporting():  # the batch size is not known yet
+        return compute(slice(None))
     size, rows = len(batch), 32 if side <= 64 else 8
     if not batch.is_cpu or (count := round(size / rows)) < 2:
         return compute(slice(0, size))

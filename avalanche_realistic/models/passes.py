@@ -48,9 +48,11 @@ class PassContext:
     :ivar cache: Where frozen features are kept.
     :ivar task: In a task-aware pass, the number of the images' task.
     :ivar shared: Whether every process makes the same calls, so that they can share the work.
+    :ivar traced: Whether the passes are for an exported model, so none may branch on its images.
     """
 
     storage_kinds = {"_values": "cache"}
+    traced = False
 
     def __init__(
         self, cache: FeatureCache | None = None, task: int | None = None, shared: bool = False

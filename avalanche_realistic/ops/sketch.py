@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,9 +30,8 @@ def sketch(groups: Sequence[Tensor], shares: Sequence[float], width: int) -> Ten
     A group gives no more columns than it has. A narrower sketch is the start of a wider one.
     """
     parts = [_hashed(rows, min(width, rows.shape[1])) for rows in groups]
-    turns = [
-        torch.arange(1, part.shape[1] + 1, dtype=torch.float64) / share
-        for part, share in zip(parts, shares, strict=True)
+    turns = [  # in NumPy, so that an exported model holds the order and need not sort
+        np.arange(1, part.shape[1] + 1) / share for part, share in zip(parts, shares, strict=True)
     ]
-    order = torch.cat(turns).argsort(stable=True)[:width]
+    order = torch.from_numpy(np.concatenate(turns).argsort(kind="stable")[:width])
     return torch.cat(parts, 1)[:, indices(order, groups[0])]

@@ -1,5 +1,6 @@
 """A frozen ViT whose attention projections carry low-rank updates."""
 
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -62,7 +63,11 @@ class LowRankClassifier(Classifier[LinearHead]):
 
     @torch.no_grad()
     def save_adapter(self, folder: str | PathLike[str]) -> None:
-        """Write the update as a standard LoRA adapter, for ``peft.PeftModel.from_pretrained``."""
+        """Write the update and the head as a LoRA adapter, for ``peft.PeftModel.from_pretrained``.
+
+        A base model with a ``head`` of one output for each class id then gives our logits, and
+        one without a head gives the features. ``classifier.json`` says how to build and feed it.
+        """
         from peft import LoraConfig
 
         names = {layer: name for name, layer in self.backbone.named_modules()}
@@ -85,9 +90,35 @@ class LowRankClassifier(Classifier[LinearHead]):
                 "takes effect only after merge_and_unload().",
                 stacklevel=2,
             )
+        weight, bias = self._head_by_class_id()
+        tensors |= {"base_model.model.head.weight": weight, "base_model.model.head.bias": bias}
         with replacing(Path(folder, "adapter_model.safetensors")) as scratch:
             save_file(tensors, scratch, {"format": "pt"})
-        LoraConfig(r=rank, lora_alpha=rank, target_modules=[*pairs]).save_pretrained(str(folder))
+        with replacing(Path(folder, "classifier.json")) as scratch:
+            scratch.write_text(json.dumps(self._about(len(bias)), indent=1), encoding="utf-8")
+        LoraConfig(
+            r=rank, lora_alpha=rank, target_modules=[*pairs], modules_to_save=["head"]
+        ).save_pretrained(str(folder))
+
+    def _head_by_class_id(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias of the head that predicts, from its logits at 0 and unit vectors."""
+        probes = F.pad(torch.eye(self.encoder.width), (0, 0, 1, 0)).to(self.head.table.fixed)
+        with self.evaluating():
+            logits = self.classify(probes).cpu()
+        return (logits[1:] - logits[0]).T.contiguous(), logits[0].clone()
+
+    def _about(self, classes: int) -> dict[str, object]:
+        """The classes and the preprocessing, under the names that timm gives them."""
+        prepare, transforms = self.prepare, self.prepare.transforms
+        return {
+            "num_classes": classes,
+            "class_names": getattr(self, "class_names", None),
+            "img_size": prepare.spec.size,
+            "interpolation": transforms.interpolation,
+            "crop_pct": transforms.crop,
+            "mean": (transforms.mean or prepare.mean) if prepare.raw else None,
+            "std": (transforms.std or prepare.std) if prepare.raw else None,
+        }
 
 
 def _project(weight: Tensor, bias: Tensor | None, x: Tensor) -> Sequence[Tensor]:

@@ -76,6 +76,11 @@ class MixtureClassifier(TextClassifier):
         if context.task is not None:
             return self._routed(images, context.task, context)
         tasks, outputs = self.selector(self.selector_features(images, context)), []
+        if context.traced:  # every image takes every route, and then its own is picked
+            plain = super().run(images, context)
+            routed = [self._routed(images, t, context).logits for t in range(len(self.selector))]
+            logits = torch.stack([plain.logits, *routed])
+            return plain._replace(logits=logits[tasks + 1, torch.arange(len(images))])
         for task in tasks.unique().tolist():
             own = images[tasks == task]
             outputs.append(

@@ -41,7 +41,8 @@ class TaskStatistics(Stateful):
         with ExitStack() as stack:
             for layer, own in zip(self.layers, rows.split(self.sizes, dim=1), strict=True):
                 # `.data` keeps autograd from seeing one layer's update as a change to another's.
-                buffers = {"running_mean": own[0].data, "running_var": own[1].data}
+                mean, variance = (row.data if torch.is_grad_enabled() else row for row in own)
+                buffers = {"running_mean": mean, "running_var": variance}
                 stack.enter_context(overriding(layer._buffers, **buffers, num_batches_tracked=None))
                 flags = {"training": from_batch, "momentum": momentum, "track_running_stats": True}
                 stack.enter_context(overriding(vars(layer), **flags))

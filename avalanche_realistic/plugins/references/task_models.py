@@ -47,8 +47,9 @@ class TaskEnsemble(Classifier[LinearHead]):
         if self.training or not len(self.earlier):
             return newest
         scores, encoder = [only_classes(newest.logits, self.task_classes[-1])], _Encoder(self)
-        for flat, classes in zip(self.earlier, self.task_classes, strict=False):
-            weights = {f"backbone.{name}": part for name, part in self._shaped(flat).items()}
+        earlier = context.once("earlier models", lambda: list(map(self._shaped, self.earlier)))
+        for shaped, classes in zip(earlier, self.task_classes, strict=False):
+            weights = {f"backbone.{name}": part for name, part in shaped.items()}
             features = torch.func.functional_call(encoder, weights, newest.view)
             scores.append(only_classes(self.head(features), classes))
         return newest._replace(logits=torch.stack(scores).amax(0))
