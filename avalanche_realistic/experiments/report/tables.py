@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from avalanche_realistic.experiments import identity
+from avalanche_realistic.experiments.csv_text import as_cell
 from avalanche_realistic.experiments.measures import MEASURES, Measure
 from avalanche_realistic.experiments.recipes import published_score
 from avalanche_realistic.experiments.report import comparisons
@@ -177,13 +178,10 @@ def sections(found: Collection, baseline: str | None) -> dict[str, list[Table]]:
 
 
 def _as_csv(rows: Iterable[Mapping[str, object]]) -> str:
-    def safe(value: object) -> object:  # a spreadsheet would take it for a formula
-        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value
-
     listed, stream = list(rows), io.StringIO()
     writer = csv.DictWriter(stream, list(dict.fromkeys(name for one in listed for name in one)))
     writer.writeheader()
-    writer.writerows({name: safe(value) for name, value in one.items()} for one in listed)
+    writer.writerows({name: as_cell(value) for name, value in one.items()} for one in listed)
     return stream.getvalue()
 
 
