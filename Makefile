@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/avalanche-realistic demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadscope
 
 lint: .venv/installed
 	$(BIN)/ruff check .
