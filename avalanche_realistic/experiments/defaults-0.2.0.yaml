@@ -76,6 +76,7 @@ methods:
       pull: 1.0
       clip_norm: 1.0
       batch_voting: false
+      read_class_token: false
       transforms:
         interpolation: bicubic
         crop: 0.875

@@ -103,6 +103,8 @@ l2p:
     epochs: 5
     batch_size: 16
     optimizer: {name: Adam, lr: 0.001875}
+  online:
+    options: {read_class_token: true}
 dualprompt:
   plugin: DualPromptPlugin
   summary: Shared prefixes, and an expert prefix for each task

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
@@ -42,6 +42,7 @@ class Classifier(Stateful, Generic[HeadT]):
     prepare: Preprocessor
     aligned_head: Head | None
     paper_start: bool
+    _stays_on: torch.device | None = None
     scores_unseen = False  # whether the logits of classes not yet learned mean anything
 
     def __init__(self, backbone: nn.Module, head: HeadT, frozen: bool = True) -> None:
@@ -110,6 +111,25 @@ class Classifier(Stateful, Generic[HeadT]):
             yield
         finally:
             self.train(training)
+
+    @contextmanager
+    def staying_on(self, device: torch.device) -> Iterator[None]:
+        """Move to the device, and for the length of a block skip further moves to it.
+
+        Avalanche moves the model before each test experience, which visits every weight.
+        """
+        self.to(device)
+        self._stays_on = device
+        try:
+            yield
+        finally:
+            self._stays_on = None
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        if self._stays_on is not None and args == (self._stays_on,) and not kwargs:
+            return self
+        self._stays_on = None
+        return super().to(*args, **kwargs)
 
     def forward(self, images: Tensor) -> Tensor:
         if (context := context_of(images, self)) is None:

@@ -116,10 +116,10 @@ class LinearHead(Head):
         self.table.regroup(rows[fixed], rows[live])
 
     @torch.no_grad()
-    def imprint(self, features: Tensor, labels: Tensor, classes: Sequence[int]) -> None:
-        """Keep these classes' rows at their running mean feature, plus what gradients have added.
+    def imprint(self, features: Tensor, labels: Tensor, classes: Sequence[int]) -> Tensor:
+        """What to add to the learning rows, to keep these classes' at their running mean feature.
 
-        A head that has taken no step thus predicts by the nearest class mean, as in weight
+        A head that gets nothing else thus predicts by the nearest class mean, as in weight
         imprinting (Qi et al., CVPR 2018, arXiv:1712.07136).
         """
         rows = self.table.live[:, : self.width]
@@ -129,9 +129,8 @@ class LinearHead(Head):
         members = constant([c if c in classes else -1 for c in learning], labels)[:, None] == labels
         before = torch.zeros_like(rows) if self.sums is None else self.sums
         self.sums = before + members.to(rows) @ features.to(rows)
-        rows += (
-            IMPRINTED_LOGIT / self.feature_length * (F.normalize(self.sums) - F.normalize(before))
-        )
+        turn = F.normalize(self.sums) - F.normalize(before)
+        return IMPRINTED_LOGIT / self.feature_length * turn
 
     def end_task(self) -> None:
         """Make every row a parameter, so that whoever refits the head reaches the old classes."""

@@ -64,23 +64,19 @@ class TimmViT(TimmModel):
             layers += [block.norm1, *QKV(block.attn).layers, block.attn.proj, block.norm2, *linear]
         return [(m, getattr(m, "out_features", self.width)) for m in (*layers, self.module.norm)]
 
-    @property
-    def class_token(self) -> Tensor | None:
-        """The class token as it enters the first block, or ``None`` if the model has none."""
-        token, places = self.module.cls_token, self.module.pos_embed
-        if token is None:
-            return None
-        has_place = places is not None and not self.module.no_embed_class
-        return token[0, 0] + places[0, 0] if has_place else token[0, 0]
-
-    def prompt_features(self, images: Tensor, prompts: Tensor, edits: Edits) -> Tensor:
+    def prompt_features(
+        self, images: Tensor, prompts: Tensor, edits: Edits, class_token: bool = False
+    ) -> Tensor:
         """Return the mean output of prompt tokens that go before the class token, as L2P reads it.
 
         :param prompts: Batch x tokens x width. They get no position embedding.
+        :param class_token: Give the class token's output instead.
         """
         count = prompts.shape[1]
-        tokens = self.execution.in_precision(self._tokens, images, edits, count, None, prompts)
-        return self.module.fc_norm(tokens[:, :count].mean(1))
+        tokens = self.execution.in_precision(
+            self._tokens, images, edits, count + class_token, None, prompts
+        )
+        return self.module.fc_norm(tokens[:, count] if class_token else tokens[:, :count].mean(1))
 
     def block_outputs(self, images: Tensor, edits: Edits) -> Tensor:
         """Batch x blocks x width: the class token after each block, without the final norm.

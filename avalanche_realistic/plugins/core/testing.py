@@ -2,11 +2,9 @@
 
 from contextlib import ExitStack
 from copy import deepcopy
-from functools import partial
 from typing import TYPE_CHECKING
 
-from avalanche.training import Naive
-from torch import Tensor, nn
+from torch import Tensor
 
 from avalanche_realistic.benchmarks.experiences import classes_of
 from avalanche_realistic.evaluation.anytime import keeping_generators
@@ -39,12 +37,7 @@ class Testing:
         """Begin an evaluation."""
         self._context, self._generators = PassContext(self.method.cache, shared=True), ExitStack()
         self._generators.enter_context(keeping_generators(strategy.device))
-        if type(strategy) is Naive and "model_adaptation" not in vars(strategy):
-            # Avalanche would walk the whole model twice for each test experience, to grow heads
-            # that our models never have and to move weights that are in place.
-            strategy.model.to(strategy.device)
-            vars(strategy)["model_adaptation"] = partial(_adapted_for_training, strategy)
-            self._generators.callback(vars(strategy).pop, "model_adaptation")
+        self._generators.enter_context(self.method.model.staying_on(strategy.device))
 
     def start_experience(self, strategy: Strategy) -> None:
         """Choose the loader, and find what a task-aware run may know."""
@@ -105,10 +98,3 @@ class Testing:
     def preview(self) -> Preview:
         """Begin to follow an experience on which the method takes no gradient step."""
         return Preview(self.method, self.copy())
-
-
-def _adapted_for_training(strategy: Naive, model: nn.Module | None = None) -> nn.Module:
-    """Skip Avalanche's adaptation of the model while it is being evaluated."""
-    if strategy.is_training or model is not None:
-        return Naive.model_adaptation(strategy, model)
-    return strategy.model

@@ -12,7 +12,7 @@ from avalanche_realistic.benchmarks.batches import Batches
 from avalanche_realistic.models import parallel, passes
 from avalanche_realistic.models.heads import LinearHead, only_classes, widened
 from avalanche_realistic.models.passes import Output, PassContext
-from avalanche_realistic.ops.devices import to_device
+from avalanche_realistic.ops.devices import indices, to_device
 from avalanche_realistic.plugins.core import health, optimizers
 from avalanche_realistic.plugins.core.attaching import move_to_device
 from avalanche_realistic.plugins.core.compatibility import has_upstream_replay
@@ -53,6 +53,7 @@ class Training:
         self.backbone_weights: set[int] = set()
         self._pixels, self._gradients = health.PixelWatch(), health.GradientWatch()
         self._output: Output | None = None
+        self._imprints: tuple[Tensor, Tensor] | None = None
         self._stepped = False
 
     @property
@@ -145,6 +146,9 @@ class Training:
         """Keep the pass's output for the loss, and mask the logits."""
         passes.detach(strategy.mb_x)
         self._output, logits = passes.output_of(strategy.mb_output), strategy.mb_output
+        if self._output is not None:
+            self._output = self._imprint(strategy, self._output)
+            logits = self._output.logits if self._imprints else logits
         if self.method.masks_other_tasks and not self._replays:
             logits = only_classes(logits, self.method.classes, strategy.mb_y)
         strategy.mb_output = widened(logits, self._width)
@@ -178,21 +182,32 @@ class Training:
             parallel.average_gradients(self.parameters().values())
         self.method.adjust_gradients(strategy)
         self._gradients.step()
-        self._imprint(strategy)
-        self._output, self._stepped = None, True
+        if self._imprints:
+            rows, change = self._imprints
+            rows += change
+        self._output, self._imprints, self._stepped = None, None, True
 
-    def _imprint(self, strategy: Strategy) -> None:
-        """Start the rows of new classes at their mean features, in the task's first pass."""
+    def _imprint(self, strategy: Strategy, output: Output) -> Output:
+        """Start the rows of new classes at their mean features, in the task's first pass.
+
+        The logits take in this batch's imprints at once, since a row that is still zero would give
+        a large and meaningless gradient. The rows themselves wait until the backward pass is over.
+        """
         method, head, task = self.method, self.method.model.head, self.method.task
-        if (
+        if not (
             isinstance(head, LinearHead)
             and head.starts_at_zero
             and task.has_boundaries
             and method.is_first_pass(strategy)
-            and self._output is not None
-            and self._output.features.shape == (len(strategy.mb_y), head.width)
+            and output.features.shape == (len(strategy.mb_y), head.width)
         ):
-            head.imprint(self._output.features, strategy.mb_y, task.new_classes)
+            return output
+        change = head.imprint(output.features, strategy.mb_y, task.new_classes)
+        self._imprints = head.table.live.detach()[:, : head.width], change
+        columns = indices(head.classes[len(head.table.fixed) :], change)
+        return output._replace(
+            logits=output.logits.index_add(1, columns, output.features @ change.T)
+        )
 
     def end_epoch(self) -> None:
         """Check the pixels and the weights. Online pieces are checked when their task ends."""

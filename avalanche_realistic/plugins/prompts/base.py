@@ -15,8 +15,6 @@ from avalanche_realistic.plugins.core.method import MethodPlugin
 from avalanche_realistic.state.declarations import Stateful
 from avalanche_realistic.strategy import Strategy
 
-GENTLE = 0.02  # the range of a prompt's random start, where the papers have 1
-
 
 class Prompts(NamedTuple):
     """What each image of a batch is given.
@@ -35,7 +33,7 @@ class PromptPool(Stateful):
     def start_task(self) -> None:
         """Add what a new task gets."""
 
-    def start_gently(self, backbone: TimmViT, is_first: bool) -> None:
+    def start_gently(self, is_first: bool) -> None:
         """Change the new prompts so that the features begin near the pretrained ones."""
 
     def penalty(self, queries: Tensor) -> Tensor | None:
@@ -47,6 +45,7 @@ class PromptedClassifier(Classifier[LinearHead]):
     """A frozen ViT, a pool of prompts and a linear head."""
 
     encoder: TimmViT
+    reads_class_token = False  # and not the mean output of the prompts in front of it
 
     def __init__(self, backbone: nn.Module, pool: PromptPool) -> None:
         super().__init__(backbone, LinearHead(as_backbone(backbone).width))
@@ -58,7 +57,7 @@ class PromptedClassifier(Classifier[LinearHead]):
         self.pool.start_task()
         if not self.paper_start:
             with torch.no_grad():
-                self.pool.start_gently(self.encoder, is_first)
+                self.pool.start_gently(is_first)
 
     def run(self, images: Tensor, context: PassContext) -> Output:
         images = self.prepare.apply_custom(images)
@@ -74,7 +73,9 @@ class PromptedClassifier(Classifier[LinearHead]):
             edits = {block: BlockEdit(prefix[rows]) for block, prefix in prefixes.items()}
             if front is None:
                 return self.encoder.features(view[rows], edits)
-            return self.encoder.prompt_features(view[rows], front[rows], edits)
+            return self.encoder.prompt_features(
+                view[rows], front[rows], edits, self.reads_class_token
+            )
 
         features = self.by_rows(prompted, view, context)
         return Output(self.classify(features), features, view, queries)

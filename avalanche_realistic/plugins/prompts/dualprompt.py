@@ -7,10 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_realistic.models.backbone import Backbone
-from avalanche_realistic.models.backbones.vit import TimmViT
 from avalanche_realistic.plugins.core.sizing import Plan
 from avalanche_realistic.plugins.prompts.base import (
-    GENTLE,
     PromptPlugin,
     PromptPool,
     Prompts,
@@ -43,9 +41,9 @@ class DualPool(PromptPool):
         for table in (self.experts, self.keys):
             table.grow(torch.rand(1, *table.live.shape[1:]))
 
-    def start_gently(self, backbone: TimmViT, is_first: bool) -> None:
+    def start_gently(self, is_first: bool) -> None:
         for values in (self.experts.live, self.keys.live, *[self.general] * is_first):
-            values.sub_(0.5).mul_(GENTLE)
+            values.sub_(0.5).mul_(0.02)
 
     def _similarity(self, queries: Tensor, keys: Tensor) -> Tensor:
         return torch.einsum("bd,tld->lbt", F.normalize(queries), F.normalize(keys, dim=2))

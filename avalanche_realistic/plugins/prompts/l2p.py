@@ -8,11 +8,15 @@ from torch import Tensor, nn
 
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import Backbone
-from avalanche_realistic.models.backbones.vit import TimmViT
 from avalanche_realistic.models.heads import cosines
 from avalanche_realistic.models.preprocess import Transforms
 from avalanche_realistic.plugins.core.sizing import Plan
-from avalanche_realistic.plugins.prompts.base import GENTLE, PromptPlugin, PromptPool, Prompts
+from avalanche_realistic.plugins.prompts.base import (
+    PromptedClassifier,
+    PromptPlugin,
+    PromptPool,
+    Prompts,
+)
 from avalanche_realistic.strategy import Strategy
 
 
@@ -27,11 +31,6 @@ class L2PPool(PromptPool):
         self.top_k, self.pull, self.voting = top_k, pull, voting
         prompts, keys = torch.rand(shape), torch.rand(shape[0], shape[2])
         self.declare("prompt", prompts=nn.Parameter(prompts), keys=nn.Parameter(keys))
-
-    def start_gently(self, backbone: TimmViT, is_first: bool) -> None:
-        """The head reads the prompts' outputs, so they start as copies of the class token."""
-        if is_first and (token := backbone.class_token) is not None:
-            self.prompts.copy_(token + GENTLE * (self.prompts - 0.5))
 
     def choose(self, similarity: Tensor) -> Tensor:
         """Return the indices of each image's prompts."""
@@ -74,6 +73,8 @@ class L2PPlugin(PromptPlugin):
     :param clip_norm: The gradients are clipped to this total norm.
     :param batch_voting: Give every image its batch's favourite prompts. This leaks the task of a
         test batch, and results are marked.
+    :param read_class_token: Classify from the class token's output, and not from the prompts' mean
+        output, which takes many steps to become as good a feature. Online runs do so.
 
     >>> plugin = L2PPlugin(pool_size=20)
     """
@@ -89,6 +90,7 @@ class L2PPlugin(PromptPlugin):
         pull: float = 1.0,
         clip_norm: float | None = 1.0,
         batch_voting: bool = False,
+        read_class_token: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
@@ -97,6 +99,7 @@ class L2PPlugin(PromptPlugin):
         require_at_least(0, pull=pull, clip_norm=clip_norm)
         self.pool_size, self.length, self.top_k = pool_size, length, top_k
         self.pull, self.clip_norm, self.batch_voting = pull, clip_norm, batch_voting
+        self.read_class_token = read_class_token
 
     @property
     def leaks(self) -> list[str]:
@@ -106,6 +109,11 @@ class L2PPlugin(PromptPlugin):
 
     def sizes(self, plan: Plan) -> range:
         return range(self.top_k, 100_000)
+
+    def build(self, backbone: nn.Module) -> PromptedClassifier:
+        model = super().build(backbone)
+        model.reads_class_token = self.read_class_token and model.encoder.prefix_tokens > 0
+        return model
 
     def make_pool(self, backbone: Backbone) -> PromptPool:
         shape = self.pool_size, self.length, backbone.width
