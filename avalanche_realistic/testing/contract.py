@@ -118,7 +118,8 @@ class MethodContract:
         """Return a new strategy with the method, whose ``options`` add to the class's."""
         torch.manual_seed(0)
         backbone = type(self).backbone()
-        plugin = self.plugin(**self.options | options)
+        arguments: dict = self.options | options
+        plugin = self.plugin(**arguments)
         return naive(backbone, plugin, lr=self.lr, train_epochs=epochs or self.epochs)
 
     def trained(self) -> tuple[Naive, dict[str, Tensor], AccuracyMatrix]:
