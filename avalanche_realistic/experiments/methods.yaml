@@ -1,4 +1,5 @@
-# Each method's plugin, the settings of its paper, and what an online run changes.
+# Each method's plugin, the settings of its paper, what an online run must change, and
+# what is better in one pass, as chosen on validation images.
 finetune:
   plugin: FinetunePlugin
   summary: Plain training on each task; the lower bound
@@ -59,6 +60,9 @@ ease:
     schedule: {shape: cosine}
   online:
     options: {online: true}
+  one_pass: &plain_images  # each image is new, so augmenting it only blurs the class means
+    options:
+      transforms: &unaugmented {scale: null, flip: false, crop: null}
 slca:
   plugin: SLCAPlugin
   summary: A slowly fine-tuned backbone, with classifier alignment
@@ -69,12 +73,14 @@ slca:
     schedule: {shape: steps, milestones: [18]}
   online:
     options: {online: true}
+  one_pass: *plain_images
 ssiat:
   plugin: SSIATPlugin
   summary: One adapter for all tasks, with old class means moved as it drifts
   defaults: *adapter_tuning
   online:
     options: {online: true}
+  one_pass: *plain_images
 mos:
   plugin: MOSPlugin
   summary: Merged adapters for each task, retrieved by self-refinement
@@ -85,6 +91,7 @@ mos:
     schedule: {shape: cosine}
   online:
     options: {online: true}
+  one_pass: *plain_images
 tuna:
   plugin: TUNAPlugin
   summary: The surest task's adapters, beside a universal set
@@ -95,6 +102,7 @@ tuna:
     schedule: {shape: cosine}
   online:
     options: {online: true}
+  one_pass: *plain_images
 l2p:
   plugin: L2PPlugin
   summary: Each image picks prompts from a shared pool
@@ -103,8 +111,8 @@ l2p:
     epochs: 5
     batch_size: 16
     optimizer: {name: Adam, lr: 0.001875}
-  online:
-    options: {read_class_token: true}
+  one_pass:
+    options: {transforms: *unaugmented, read_class_token: true}
 dualprompt:
   plugin: DualPromptPlugin
   summary: Shared prefixes, and an expert prefix for each task
@@ -114,10 +122,12 @@ dualprompt:
     batch_size: 128
     optimizer: {name: Adam, lr: 0.001}
     schedule: {shape: quarter_cosine}
+  one_pass: *plain_images
 coda_prompt:
   plugin: CodaPromptPlugin
   summary: Prefixes as attention-weighted sums of components
   defaults: *prefix_tuning
+  one_pass: *plain_images
 inflora:
   plugin: InfLoRAPlugin
   summary: Low-rank updates outside old tasks' input directions
@@ -128,6 +138,7 @@ inflora:
     schedule: {shape: quarter_cosine}
   online:
     options: {online: true}
+  one_pass: *plain_images
 sd_lora:
   plugin: SDLoRAPlugin
   summary: Fixed low-rank directions with relearned magnitudes
@@ -136,7 +147,8 @@ sd_lora:
     epochs: 20
     batch_size: 128
     optimizer: {name: SGD, lr: 0.008, momentum: 0.9}
-  online:
+  one_pass:
+    options: {transforms: *unaugmented}
     optimizer: {lr: 0.001}  # the paper's rate is for batches of 128
 gpm:
   plugin: GPMPlugin

@@ -1,7 +1,7 @@
 """Methods and recipes as YAML, and how they combine with a user's settings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 
@@ -22,12 +22,14 @@ class Method:
     :param plugin: Its class in :mod:`avalanche_realistic.plugins`, or an import path.
     :param defaults: The settings of its paper.
     :param online: What changes in an online run.
+    :param one_pass: What is better in one pass. It is left out with ``initialization: paper``.
     """
 
     plugin: str
     summary: str = ""
     defaults: Plain = field(default_factory=dict)
     online: Plain = field(default_factory=dict)
+    one_pass: Plain = field(default_factory=dict)
 
 
 @cache
@@ -51,7 +53,7 @@ def method_named(name: str) -> Method:
     if (ancestor := built_in_ancestor(name)) is None:
         return Method(name)
     method = methods()[ancestor]
-    return method if ancestor == name else Method(name, "", method.defaults, method.online)
+    return method if ancestor == name else replace(method, plugin=name, summary="")
 
 
 def shipped(kind: str) -> dict[str, Path]:
@@ -178,6 +180,8 @@ def combine(
     if asked.get("online"):
         single_pass = {"epochs": 1, "batch_size": ONLINE_BATCH_SIZE, "drop_last": False}
         layers.insert(0 if layers[0].get("online") else 1, single_pass | method.online)
+        if (asked.get("options") or {}).get("initialization") != "paper":
+            layers.insert(0, method.one_pass)
 
     values = vars(Settings())
     for layer in (method.defaults, *layers):

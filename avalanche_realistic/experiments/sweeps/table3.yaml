@@ -117,7 +117,6 @@ methods:
   - {<<: *api, data: imagenet_r, benchmark: {size: 64}, published: {comparable: false}}
   - &l2p
     recipe: l2p_cifar100
-    options: {read_class_token: false}
     optimizer: {lr: 0.001875}
     data: cifar100
     published: {last_accuracy: 0.7907, average_accuracy: 0.8468}
