@@ -27,4 +27,5 @@ gpu: .venv/installed
 		strata ranpac l2p dualprompt coda_prompt inflora sd_lora rapf moe_adapter
 
 reproduce: .venv/installed
+	$(BIN)/avalanche-realistic sweep strata --download --out runs/reproduce/strata
 	$(BIN)/python benchmarks/reproduce.py

@@ -2,13 +2,12 @@
 
     python benchmarks/strata.py cifar10.npz mnist.npz fashion_mnist.npz svhn.npz notmnist.npz
 
-The others run as plugins on the backbone's output, for pixels in [0, 1] as in their papers.
+The backbone stays frozen. The others run as plugins on its output, for the same pixels.
 `--beside FOLDER` adds the runs of a sweep on the same images to the plot.
 """
 
 import argparse
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -36,11 +35,10 @@ DEFAULT = plugins.StrataPlugin()
 
 
 @torch.no_grad()
-def extract(backbone, task, as_pretrained, device):
+def extract(backbone, task, device):
     """A task's three groups of features, and its labels."""
     encoder = as_backbone(backbone)
-    spec = encoder.input_spec if as_pretrained else replace(encoder.input_spec, mean=None, std=None)
-    prepare = Preprocessor(spec, plugins.Transforms(), "raw")
+    prepare = Preprocessor(encoder.input_spec, plugins.Transforms(), "raw")
     batches = [
         (read_strata(encoder, prepare(images), DEFAULT.grid), labels.to(device))
         for images, labels, _ in Batches(task.dataset, device, batch_size=50)
@@ -134,19 +132,13 @@ def main():
     benchmark = make_benchmark(args.sources, "category_randomized", per_class=args.per_class)
     backbone = create_backbone(args.backbone).eval().to(args.device)
     streams = benchmark.train_stream, benchmark.test_stream
-    data, plain = (
-        [[extract(backbone, task, normalised, args.device) for task in s] for s in streams]
-        for normalised in (True, False)
-    )
+    data = [[extract(backbone, task, args.device) for task in stream] for stream in streams]
 
     curves = {
         "Strata": [(budget, strata(*data, budget)) for budget in BUDGETS],
-        "RanPAC": [on_output(ranpac(backbone, benchmark, b), *plain) for b in RANPAC_BUDGETS],
-        "RanPAC, normalised pixels": [
-            on_output(ranpac(backbone, benchmark, b), *data) for b in RANPAC_BUDGETS
-        ],
-        "Class Gaussians": [on_output(plugins.GaussianPlugin(), *plain)],
-        "Nearest class mean": [on_output(plugins.NCMPlugin(), *plain)],
+        "RanPAC": [on_output(ranpac(backbone, benchmark, b), *data) for b in RANPAC_BUDGETS],
+        "Class Gaussians": [on_output(plugins.GaussianPlugin(), *data)],
+        "Nearest class mean": [on_output(plugins.NCMPlugin(), *data)],
     }
     for name, points in curves.items():
         print(f"{name}:", ", ".join(f"{score:.2f} at {mb:.3g} MB" for mb, score in points))
@@ -162,7 +154,6 @@ def main():
         "No shrinkage": {"shrinkage": 0},
         "No covariance": {"shrinkage": 1e6},
     }
-    print(f"Pixels in [0, 1]: {strata(*plain):.2f}")
     for name, change in ablations.items():
         print(f"{name}: {strata(*data, **change):.2f}")
 

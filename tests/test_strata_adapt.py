@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from avalanche.benchmarks.scenarios.online import split_online_stream
 from helpers import colour_benchmark, naive, probe_images, result, tiny_cnn, tiny_vit
 from helpers import train_and_test as run_stream
-from test_contract import assert_each_task_was_learned, held_bytes, state_of
+from test_contract import OurContract
 from test_resume import assert_same_run, killed_at_step
 from torch.testing import assert_close
 
@@ -29,16 +29,25 @@ from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.ops import packed
 from avalanche_realistic.ops.drift import fit_drift
 from avalanche_realistic.plugins import StrataPlugin, fit_to_budget, load_state, save_state
-from avalanche_realistic.plugins.frozen.drifting_head import BLUR, DRIFT_RIDGE, DriftingHead
+from avalanche_realistic.plugins.frozen.drifting_head import DRIFT_RIDGE, LEAST_RIDGE, DriftingHead
 from avalanche_realistic.plugins.frozen.strata_adapting import divide_budget
 from avalanche_realistic.plugins.frozen.strata_tuning import (
     LOGIT_SCALE,
     LowRankLayout,
     prototype_loss,
 )
+from avalanche_realistic.testing.contract import _state as state_of
 
 BUDGET = 0.06  # a window of 21 images, so the 88 of the stream fill it four times
 both_forms = pytest.mark.parametrize("adapt", ["first", "always"])
+
+
+class TestFirst(OurContract):
+    plugin, options = StrataPlugin, {"budget_mb": BUDGET, "adapt": "first", "lr": 0.01}
+
+
+class TestAlways(TestFirst):
+    options = TestFirst.options | {"adapt": "always"}
 
 
 def strategy_for(adapt, *others, backbone=None, batch=10, **options):
@@ -103,7 +112,7 @@ def test_carried_statistics_are_those_of_samples_that_were_kept_and_moved(seed, 
 
     width, centre = len(scatter), means.mean(0)
     spread = (np.trace(scatter) + width) / count
-    covariance = scatter / count + (0.5 / count + BLUR / width) * spread * np.eye(width)
+    covariance = scatter / count + max(0.5 / count, LEAST_RIDGE / width) * spread * np.eye(width)
     slopes = np.linalg.solve(covariance, (means - centre).T)
     scores = (kept[:5] - centre) @ slopes / np.sqrt(((means - centre).T * slopes).sum(0))
     logits = head(torch.tensor(kept[:5]).float())[:, head.classes]
@@ -165,22 +174,12 @@ def test_the_steps_lower_the_loss_on_new_images():
 
 
 @both_forms
-def test_it_learns_in_one_pass_and_leaves_the_backbone_alone(adapt):
+def test_it_adapts_in_one_pass_and_stores_no_image(adapt):
     strategy, benchmark, matrix = trained(adapt)
-    assert_each_task_was_learned(matrix)
     assert min(matrix.scores[3, task].accuracy for task in range(4)) >= 0.85
     assert benchmark.train_passes == 1
     assert has_adapted(strategy.model)
-    assert_close(strategy.model.backbone.state_dict(), tiny_vit().state_dict(), rtol=0, atol=0)
-
-
-@both_forms
-def test_every_byte_is_charged(adapt):
-    strategy, *_ = trained(adapt)
-    report, free = measure_memory(strategy), list(strategy.model.backbone.parameters())
-    held = held_bytes(strategy.plugins[0], strategy.model, strategy.optimizer, skip=free)
-    assert report.total_bytes == held <= BUDGET * 1e6
-    assert report.by_kind["other"] == report.by_kind["image"] == 0
+    assert measure_memory(strategy).by_kind["image"] == 0
 
 
 @both_forms

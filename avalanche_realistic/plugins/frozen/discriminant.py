@@ -56,7 +56,7 @@ class DiscriminantHead(Head):
     that began so narrow would hold.
 
     :param reserve: So many bytes of the budget are left free for each class.
-    :cvar blur: A further ridge for the covariance, as a share of its mean variance.
+    :cvar least_ridge: The covariance's ridge stays above this share of its mean variance.
     :ivar stale: Whether the weights lag behind the statistics. Predictions then use a cached solve.
     """
 
@@ -66,7 +66,7 @@ class DiscriminantHead(Head):
     weights: Tensor
     stale: bool
     solved: Tensor | None
-    blur = 0.0
+    least_ridge = 0.0
 
     def __init__(self, budget_mb: float, shrinkage: float, reserve: int = 0) -> None:
         super().__init__()
@@ -120,7 +120,7 @@ class DiscriminantHead(Head):
             samples, centre = int(counts.sum()), means.mean(0)
             # One imagined sample of unit variance keeps this above 0 while classes have one image.
             spread = (packed.trace(scatter) + len(centre)) / samples
-            ridge = (self.shrinkage + self.blur * samples / len(centre)) * spread
+            ridge = max(self.shrinkage, self.least_ridge * samples / len(centre)) * spread
             offsets = means - centre
             slopes = samples * solve_stably(scatter, offsets.T, ridge).T
             slopes /= (slopes * offsets).sum(1, keepdim=True).clamp(min=1e-30).sqrt()

@@ -8,8 +8,8 @@ from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, St
 
 DRIFT_RIDGE = 3.0
 # Carried means are a little wrong in every direction, also in those where images hardly vary. So
-# the covariance gets a ridge that does not fade with more samples: this share of its mean variance.
-BLUR = 0.5
+# the covariance's ridge must not fade with more samples, below this share of its mean variance.
+LEAST_RIDGE = 0.5
 
 
 class DriftingHead(DiscriminantHead):
@@ -27,7 +27,7 @@ class DriftingHead(DiscriminantHead):
     labels: Tensor
     held: int
     window: int
-    blur = BLUR
+    least_ridge = LEAST_RIDGE
 
     def __init__(self, budget_mb: float, shrinkage: float, reserve: int, window: int) -> None:
         super().__init__(budget_mb, shrinkage, reserve)
