@@ -12,9 +12,10 @@ from avalanche_realistic.experiments.settings import Plain, name_of
 def show(columns: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = False) -> None:
     """Print a table. With ``numbers``, all columns but the first are aligned to the right."""
     table = Table(*columns, box=box.SIMPLE_HEAD)
-    table.columns[0].no_wrap = True
+    # In a narrow terminal a long name goes on in the next line, so that no number is cut short.
+    table.columns[0].no_wrap, table.columns[0].overflow = not numbers, "fold"
     for column in table.columns[1:]:
-        column.justify = "right" if numbers else "left"
+        column.justify, column.no_wrap = "right" if numbers else "left", numbers
     for row in rows:
         table.add_row(*row)
     Console(markup=False, highlight=False, emoji=False).print(table)
