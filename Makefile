@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu reproduce
+.PHONY: demo docs test lint gpu reproduce
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -13,6 +13,10 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadscope
+
+docs: .venv/installed
+	$(BIN)/python docs/site_pages.py
+	$(BIN)/zensical build --clean --strict
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -72,6 +73,11 @@ class Search:
         if self.trials == math.inf:
             raise ValueError(
                 "A search over a range needs a budget, such as `tuning: {trials: 20}`."
+            )
+        if self.trials < self.space.size and find_spec("optuna") is None:
+            raise ValueError(
+                "A search that samples its trials needs Optuna: "
+                "pip install 'avalanche-realistic[search]'. A whole grid needs nothing more."
             )
         self.base = recipes.resolve(**recipes.merge(self.values, {"seed": 0}))
         if tuning.goal == "anytime_accuracy" and not self.base.evaluate_every:
