@@ -22,7 +22,9 @@ from avalanche_realistic.strategy import Strategy
 
 
 class Learner:
-    """What :func:`load_run` returns. ``docs/trained-models.md`` is its guide.
+    """A trained model that classifies photos, learns more classes, and can be saved or exported.
+
+    You get one from :func:`load_run`. ``docs/trained-models.md`` is its guide.
 
     Wherever it takes ``photos``, those are files, folders or PIL images, alone or in a list. A
     folder stands for all images in and below it. A ``task`` is the number of the photos' task in a
@@ -35,7 +37,7 @@ class Learner:
 
     @property
     def model(self) -> Classifier:
-        """The module: images in [0, 1] in, logits by class id out. :meth:`learn` replaces it."""
+        """The module that maps images in [0, 1] to logits by class id. Learning replaces it."""
         return self._method.model
 
     @property

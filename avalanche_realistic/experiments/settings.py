@@ -17,7 +17,7 @@ class Settings:
     :param method: A name from `list`, or your own plugin as package.module:Class.
     :param addons: Add-ons to run beside the method, such as --with rehearsal alignment.
     :param label: What reports call this run. By default, the method's name.
-    :param data: Sources: names from `list`, folders of images, .npz or Parquet files, or lists.
+    :param data: Data sets: names from `list`, image folders, or .npz, Parquet or CSV files.
     :param setting: How classes are grouped into tasks.
     :param experiences: The number of tasks.
     :param stop_after: Learn only the first so many tasks.
@@ -33,15 +33,15 @@ class Settings:
     :param online: One pass in batches of 10, with the method in its single-pass form.
     :param memory_budget: Size the method to hold at most so many MB after every task.
     :param compute_budget: End a task's training once it has spent so many FLOPs, such as 1e12.
-    :param precision: Of the backbone's passes. Statistics and solves keep full precision.
-    :param seed: For the class order, the initial weights and the batches.
+    :param precision: The number format of the backbone's passes. Statistics keep full precision.
+    :param seed: The seed of the class order, the initial weights and the batches.
     :param benchmark: More arguments of make_benchmark, such as --benchmark.first_task 50.
     :param options: The plugin's arguments, such as --options.ridge 1e4. See `list METHOD`.
     :param optimizer: The name of a torch optimizer and its arguments, such as --optimizer.lr 0.01.
     :param schedule: SchedulePlugin's arguments, or PatiencePlugin's with --schedule.shape patience.
-    :param evaluate: After each task, or only after the final one.
+    :param evaluate: Whether to evaluate after each task, or only after the final one.
     :param evaluate_every: Measure anytime accuracy every so many training images.
-    :param evaluate_on: The test images, or the validation images, to choose settings on.
+    :param evaluate_on: Evaluate on the test images or, to choose settings, on validation images.
     :param reference: The folder of a `joint` run on the same tasks, to report intransigence.
     :param published: A recipe's published scores and their source.
     :param as_published: Add what a recipe's published score needs, which is usually a leak.
@@ -52,8 +52,8 @@ class Settings:
     :param count_flops: Count the FLOPs, which takes a few passes. A search's trials do not.
     :param workers: Processes that load images. By default, enough to keep a GPU busy.
     :param threads: The CPU threads of one run. By default all, divided among a sweep's jobs.
-    :param root: Where named sources are kept.
-    :param download: Fetch named sources that are missing.
+    :param root: The folder in which named data sets are kept.
+    :param download: Download named data sets that are missing.
     :param cache: The folder for frozen features. By default, the user's cache folder.
     :param checkpoint_every: The least seconds between checkpoints within a task.
     :param wandb: Log to this Weights & Biases project.

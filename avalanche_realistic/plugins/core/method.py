@@ -28,7 +28,7 @@ class MethodPlugin(HookedMethod, Generic[ModelT]):
 
     On first use, the plugin puts your network inside a :class:`Classifier`, which becomes
     ``strategy.model``. A method overrides :meth:`build` and, as it needs them, ``begin``,
-    :meth:`penalty` and ``finish``. The optimizer's state starts anew with each task. Every method
+    ``penalty`` and ``finish``. The optimizer's state starts anew with each task. Every method
     takes the arguments below, beside its own.
 
     :param preprocess: ``"raw"`` images are pixels, and are normalised and augmented here.
