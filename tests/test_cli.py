@@ -210,7 +210,7 @@ def test_addons_share_the_budget_and_come_back_with_the_model(command, capsys):
     flags = "--with rehearsal alignment --with.alignment.draws 8 --memory-budget 0.04 --out a"
     assert main([*command, *flags.split()]) == 0
     found = result("a")
-    assert found["sized"]["alignment.covariance"] in ("full", "diagonal")
+    assert found["sized"]["alignment.covariance"] in ("full", "diagonal", *range(1, 16))
     assert found["memory"]["by_kind"]["image"] >= 768 * found["sized"]["rehearsal.memory_size"] > 0
     assert 30_000 < found["memory"]["total_bytes"] <= 40_000 and found["train_passes"] == 1
     assert found["settings"]["addons"]["alignment"]["online"]

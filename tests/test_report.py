@@ -34,6 +34,17 @@ def add(command):
     return write
 
 
+def test_a_covariance_that_a_budget_has_cut_is_named(add):
+    for budget, form in enumerate(("diagonal", 3, "full"), 1):
+        add({"memory_budget": budget}, sized={"covariance": form})
+    names = {group.name for group in collect(Path("runs")).studies[0].groups}
+    assert names == {
+        "ncm (1 MB, diagonal covariance)",
+        "ncm (2 MB, rank-3 covariance)",
+        "ncm (3 MB)",
+    }
+
+
 def test_only_seeds_are_averaged(add):
     for seed, accuracy in enumerate((0.5, 0.6, 0.7)):
         add({"seed": seed, "device": f"cuda:{seed}"}, last_accuracy=accuracy)

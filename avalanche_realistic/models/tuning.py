@@ -11,7 +11,7 @@ from avalanche_realistic.models.preprocess import Transforms
 
 ADAPTER_SCALE = 0.1
 ADAPTER_TRANSFORMS = Transforms(scale=(0.05, 1.0), flip=True)  # APER's, which later papers kept
-QUICK_SCALE = 20.0  # under a temporary head whose scale starts at 1, adapters learn very slowly
+TEMPORARY_SCALE = 20.0  # of a temporary cosine head: from the papers' 1, adapters learn slowly
 
 
 class Adapter(nn.Module):

@@ -142,6 +142,13 @@ def _traits(result: Plain) -> Plain:
     }
 
 
+def _variants(result: Plain) -> list[str]:
+    """Say where a budget has cut a covariance, which makes a method our variant of the paper's."""
+    forms = (size for name, size in result.get("sized", {}).items() if name.endswith("covariance"))
+    named = (form if isinstance(form, str) else f"rank-{form}" for form in forms)
+    return [f"{name} covariance" for name in named if name != "full"]
+
+
 def _name_apart(groups: list[Group]) -> None:
     """Name each group by its label and budget, and by what else differs under those two."""
     alike = defaultdict(list)
@@ -166,6 +173,7 @@ def _name_apart(groups: list[Group]) -> None:
         for group, own in zip(same, traits, strict=True):
             short = own | {key: own[key] and own[key][:8] for key in implied.values()}
             notes = [f"{budget:g} MB"] if budget is not None else []
+            notes += _variants(group.results[0])
             notes += [f"{key.removeprefix('options.')}={as_text(short.get(key))}" for key in shown]
             group.name = f"{label} ({', '.join(notes)})" if notes else label
 

@@ -11,7 +11,7 @@ from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.backbone import feature_width, require_vit
 from avalanche_realistic.models.classifier import Output, PassContext
 from avalanche_realistic.models.heads import CosineHead, Head, by_class_id, cosines
-from avalanche_realistic.models.tuning import ADAPTER_TRANSFORMS, QUICK_SCALE, adapter_bytes
+from avalanche_realistic.models.tuning import ADAPTER_TRANSFORMS, TEMPORARY_SCALE, adapter_bytes
 from avalanche_realistic.ops.devices import constant
 from avalanche_realistic.plugins.adapters.sets import AdapterSets
 from avalanche_realistic.plugins.core.measuring import MeasuringPlugin
@@ -172,7 +172,7 @@ class EASEPlugin(MeasuringPlugin[EASEClassifier]):
 
     def build(self, backbone: nn.Module) -> EASEClassifier:
         self.cache = FeatureCache()  # no other run has these weights, so the disk is no use
-        scale = None if self.initialization == "paper" else QUICK_SCALE
+        scale = None if self.initialization == "paper" else TEMPORARY_SCALE
         return EASEClassifier(backbone, self.adapter_rank, self.alpha, scale)
 
     def resume(self, strategy: Strategy) -> None:

@@ -11,7 +11,7 @@ from avalanche_realistic.models.classifier import PassContext
 from avalanche_realistic.models.heads import MeanHead
 from avalanche_realistic.models.tuning import (
     ADAPTER_TRANSFORMS,
-    QUICK_SCALE,
+    TEMPORARY_SCALE,
     AdapterTuning,
     adapter_bytes,
 )
@@ -76,7 +76,8 @@ class APERPlugin(FirstTaskPlugin[MeanHead]):
 
     def build(self, backbone: nn.Module) -> APERClassifier:
         self.cache = FeatureCache()  # no other run has these weights, so the disk is no use
-        vit, scale = as_backbone(backbone), None if self.initialization == "paper" else QUICK_SCALE
+        vit = as_backbone(backbone)
+        scale = None if self.initialization == "paper" else TEMPORARY_SCALE
         adapters = AdapterTuning(vit, self.adapter_rank)
         return APERClassifier(backbone, self.make_head(vit.width), adapters, scale)
 
