@@ -44,6 +44,7 @@ nav:
       - examples.md
   - Manual:
       - methods.md
+      - adapters.md
       - strata.md
       - benchmarks.md
       - backbones.md
