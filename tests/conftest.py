@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from helpers import backbone_named, save_npz
@@ -16,6 +18,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME"):
         monkeypatch.setenv(name, str(tmp_path / name))
+    yield
+    if "wandb" in sys.modules:  # it would keep the first test's folder for all later runs
+        sys.modules["wandb"].teardown()
 
 
 @pytest.fixture

@@ -97,7 +97,10 @@ def test_prompts_and_adapters_change_what_an_eva_gives_but_not_the_eva(make, kin
 @pytest.mark.parametrize("make", [plugins.InfLoRAPlugin, plugins.SDLoRAPlugin])
 @pytest.mark.parametrize("kind", ["eva02", "unfused", "dinov3"])
 def test_lora_on_an_eva_equals_pefts_merge(make, kind):
-    model, images = trained(tiny_eva(kind), plugin := make(rank=2)), probe_images()
+    model, images = (
+        trained(tiny_eva(kind), plugin := make(rank=2, initialization="paper")),
+        probe_images(),
+    )
     plugin.save_adapter("adapter")
     found, view = model.run(images, PassContext()).features, model.prepare(images)
     merged = PeftModel.from_pretrained(tiny_eva(kind), "adapter").merge_and_unload()

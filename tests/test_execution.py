@@ -177,8 +177,8 @@ class NoBlockingCopies(TorchFunctionMode):
         return out
 
 
-# ER-AML's batch depends on the labels drawn, and Avalanche's LwF loss indexes with a list.
-@pytest.mark.parametrize("method", [m for m in methods() if m not in ("er_aml", "lwf")])
+# The passes of ER-AML and the VAEs depend on the labels, and Avalanche's LwF indexes with a list.
+@pytest.mark.parametrize("method", [m for m in methods() if m not in ("er_aml", "vae", "lwf")])
 def test_steps_stay_on_their_device_and_never_wait_for_it(method, monkeypatch):
     """A meta tensor has no values, so any read by the host is an error."""
     strategy, _ = build(method, optimizer=sgd, train_epochs=1)

@@ -1,5 +1,6 @@
 """Inputs off the usual path give the right number, or an error that names the cause."""
 
+import gc
 import math
 
 import pytest
@@ -105,6 +106,16 @@ def test_test_images_in_another_range_are_refused(train, test):
     (strategy := naive(tiny_vit(), NCMPlugin())).train(benchmark.train_stream)
     with pytest.raises(ValueError, match="255"):
         strategy.eval(benchmark.test_stream)
+
+
+def test_a_failed_evaluation_never_resets_the_random_generator_later():
+    (strategy := naive(tiny_vit(), NCMPlugin())).train(colour_benchmark().train_stream)
+    with pytest.raises(ValueError, match="255"):
+        strategy.eval(upstream_benchmark("nc", prepare=lambda x: 255 * x).test_stream)
+    state = torch.manual_seed(5).get_state()
+    del strategy
+    gc.collect()
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_huge_class_id_and_a_folder_for_a_checkpoint_get_messages(tmp_path):

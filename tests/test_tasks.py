@@ -150,14 +150,20 @@ def test_label_smoothing_spreads_over_the_tasks_own_classes_only():
 
 
 def test_class_weights_and_top_k_work_from_the_first_task():
+    def both(strategy):
+        expected = nn.functional.cross_entropy(
+            strategy.mb_output[:, :2], strategy.mb_y, weights[:2]
+        )
+        return strategy.loss.item(), expected.item()
+
     benchmark, weights = colour_benchmark([[0, 1], [2, 3]]), torch.tensor([1.0, 3, 1, 1, 1, 1])
     strategy = naive(tiny_vit(), plugins.FinetunePlugin(), criterion=nn.CrossEntropyLoss(weights))
+    strategy.plugins.insert(0, losses := Recorder(both))
     strategy.evaluator.metrics += topk_acc_metrics(top_k=5, stream=True)
     strategy.train(benchmark.train_stream[0])
     found = strategy.eval(benchmark.test_stream[:1])
     assert [value for name, value in found.items() if name.startswith("Topk")] == [1]
-    logits, labels = strategy.mb_output[:, :2], strategy.mb_y
-    assert_close(strategy.loss, nn.functional.cross_entropy(logits, labels, weights[:2]))
+    assert_close(*torch.tensor(losses).T)
 
 
 class Curious(SupervisedPlugin):

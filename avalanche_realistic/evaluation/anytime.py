@@ -155,17 +155,28 @@ class AnytimeAccuracy:
             self.curve["points"] += [point] * self._due(passed)
 
 
-@contextmanager
-def keeping_generators(device: torch.device) -> Iterator[None]:
-    """Leave the random generators of Python, NumPy and torch as they were before the block."""
-    devices = [] if device.type in ("cpu", "meta") else [device]
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+class KeptGenerators:
+    """Leaves the random generators of Python, NumPy and torch as they were before a block.
+
+    It is no generator function, because one that an error left open would reset them whenever it
+    happened to be garbage-collected.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __enter__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._host, self._accelerator = torch.get_rng_state(), None
+        if self.device.type not in ("cpu", "meta"):
+            self._accelerator = torch.get_device_module(self.device).get_rng_state(self.device)
+
+    def __exit__(self, *error: object) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._host)
+        if self._accelerator is not None:
+            torch.get_device_module(self.device).set_rng_state(self._accelerator, self.device)
 
 
 def _method(strategy: Strategy) -> Any:
@@ -177,7 +188,7 @@ def _method(strategy: Strategy) -> Any:
 def _unobserved(strategy: Strategy) -> Iterator[None]:
     """Keep a block out of the FLOPs and reads of training, and out of its random numbers."""
     observers = [p for p in strategy.plugins if isinstance(p, ComputeBudgetPlugin | ReadWatcher)]
-    with keeping_generators(strategy.device), torch.no_grad(), ExitStack() as stack:
+    with KeptGenerators(strategy.device), torch.no_grad(), ExitStack() as stack:
         for observer in observers:
             observer.before_eval(strategy)
             stack.callback(observer.after_eval, strategy)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from avalanche_realistic.benchmarks.experiences import classes_of
-from avalanche_realistic.evaluation.anytime import keeping_generators
+from avalanche_realistic.evaluation.anytime import KeptGenerators
 from avalanche_realistic.models import parallel, passes
 from avalanche_realistic.models.heads import by_class_id, widened
 from avalanche_realistic.models.passes import PassContext
@@ -36,7 +36,7 @@ class Testing:
     def start(self, strategy: Strategy) -> None:
         """Begin an evaluation."""
         self._context, self._generators = PassContext(self.method.cache, shared=True), ExitStack()
-        self._generators.enter_context(keeping_generators(strategy.device))
+        self._generators.enter_context(KeptGenerators(strategy.device))
         self._generators.enter_context(self.method.model.staying_on(strategy.device))
 
     def start_experience(self, strategy: Strategy) -> None:
