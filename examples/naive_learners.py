@@ -19,9 +19,14 @@ from torch import nn
 
 from avalanche_realistic.benchmarks import ArrayImages, Source, Split, load_source, make_benchmark
 from avalanche_realistic.evaluation import continual_metrics
-from avalanche_realistic.plugins import FinetunePlugin, GaussianPlugin, TaskModelsPlugin
+from avalanche_realistic.plugins import FinetunePlugin, GaussianPlugin, TaskModelsPlugin, VAEPlugin
 
-LEARNERS = {"finetune": FinetunePlugin, "task_models": TaskModelsPlugin, "gaussian": GaussianPlugin}
+LEARNERS = {
+    "finetune": FinetunePlugin,
+    "task_models": TaskModelsPlugin,
+    "gaussian": GaussianPlugin,
+    "vae": VAEPlugin,
+}
 COLUMNS = ("within, when learned", "within, at the end", "discrimination", "forgetting", "last")
 ASSIGNMENTS = {"together": "together", "random": None, "apart": "apart"}
 
@@ -74,8 +79,8 @@ def draw(results, square, path):
     for place, (name, runs) in enumerate(results.items()):
         last = np.stack([runs[assignment][:, -1] for assignment in ASSIGNMENTS], axis=1)
         for axes, values in ((table, runs["random"]), (grouping, last)):
-            spots = np.arange(values.shape[1]) + (place - 1) * 0.27
-            axes.bar(spots, values.mean(0), 0.27, yerr=values.std(0), label=name)
+            spots = np.arange(values.shape[1]) + (place - 1.5) * 0.2
+            axes.bar(spots, values.mean(0), 0.2, yerr=values.std(0), label=name)
     table.set_xticks(range(len(COLUMNS)), [column.replace(", ", ",\n") for column in COLUMNS])
     table.set(title="Random tasks", ylabel="%", ylim=(0, 105))
     grouping.set_xticks(range(len(ASSIGNMENTS)), ASSIGNMENTS)
