@@ -101,3 +101,9 @@ def test_a_compute_budget_stops_each_experience_and_skips_none(epochs):
     strategy = naive(SimpleMLP(8, 768, 4), ComputeBudgetPlugin(1.05 * step), train_epochs=epochs)
     strategy.train(colour_benchmark().train_stream)
     assert strategy.clock.train_iterations == 4 * 2
+
+
+def test_a_budget_holds_on_a_blurry_stream_under_adam(command):
+    flags = "--method er --setting blurry --online --memory-budget 0.05 --out a"
+    assert main([*command, *flags.split(), "--optimizer", "{name: Adam, lr: 0.001}"]) == 0
+    assert 45_000 < result("a")["memory"]["total_bytes"] <= 50_000

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
+from avalanche.benchmarks import OnlineCLExperience
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch import Tensor, nn
@@ -229,6 +230,8 @@ class Training:
             method.observe(strategy)
         if task.ends:
             self._finish_task(strategy)
+        elif not isinstance(strategy.experience, OnlineCLExperience):
+            strategy.optimizer.state.clear()  # a blurry stream's, for which no budget has planned
         else:
             self._carried.optimizer = optimizers.optimizer_state(
                 strategy.optimizer, self.parameters()
