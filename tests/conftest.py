@@ -1,5 +1,7 @@
+import random
 import sys
 
+import numpy as np
 import pytest
 import torch
 from helpers import backbone_named, save_npz
@@ -11,6 +13,8 @@ from avalanche_realistic.experiments import assemble
 def isolated(tmp_path, monkeypatch):
     """Every test is seeded and offline, and writes only below its own folder."""
     torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
     torch.set_num_threads(1)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "offline")

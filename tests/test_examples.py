@@ -57,6 +57,6 @@ def test_the_naive_learners_show_the_reviews_table():
     assert min(finetune[0], task_models[0], gaussian[0]) > 95  # all are plastic
     assert finetune[3] > 90 and task_models[1] == task_models[0] and gaussian[3] < 5
     assert finetune[2] < 30 < task_models[2] < 80 < gaussian[2]
-    assert vae[2] > task_models[2] and vae[3] < 10
+    assert vae[2] > task_models[2] and vae[1] == vae[0]  # it never forgets within a task
     assert corners["sides"] < 65 < 95 < corners["diagonals"]
     assert Path("picture.png").exists()

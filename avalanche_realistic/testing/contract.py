@@ -80,7 +80,7 @@ def _deliveries(tasks: Tasks) -> CLScenario:
 
 def _pieces(has_boundaries: bool) -> Iterable[object]:
     stream = colour_benchmark().train_stream
-    return split_online_stream(stream, 11, access_task_boundaries=has_boundaries)
+    return split_online_stream(stream, 11, shuffle=False, access_task_boundaries=has_boundaries)
 
 
 def _state(strategy: Naive) -> dict[str, Tensor]:
