@@ -78,9 +78,11 @@ def _deliveries(tasks: Tasks) -> CLScenario:
     )
 
 
-def _pieces(has_boundaries: bool) -> Iterable[object]:
+def _pieces(strategy: Naive, has_boundaries: bool) -> Iterable[object]:
+    """Cut the tasks into pieces of 11 images, and make each piece one batch of the strategy."""
+    strategy.train_mb_size = 11
     stream = colour_benchmark().train_stream
-    return split_online_stream(stream, 11, shuffle=False, access_task_boundaries=has_boundaries)
+    return split_online_stream(stream, 11, access_task_boundaries=has_boundaries, seed=0)
 
 
 def _state(strategy: Naive) -> dict[str, Tensor]:
@@ -208,7 +210,7 @@ class MethodContract:
 
     def test_online_pieces_are_parts_of_their_tasks(self) -> None:
         strategy = self.strategy()
-        strategy.train(_pieces(has_boundaries=True))
+        strategy.train(_pieces(strategy, has_boundaries=True))
         assert strategy.plugins[0].task.number == len(TASKS) - 1
         assert _state(strategy).keys() == _state(self.trained()[0]).keys()
         self._assert_ends_well(strategy, colour_benchmark().test_stream)
@@ -216,7 +218,7 @@ class MethodContract:
     def test_a_stream_without_boundaries_is_learned_or_refused(self) -> None:
         strategy = self.strategy()
         declared = strategy.plugins[0].streams.no_boundaries
-        if not self._refuses(strategy, _pieces(has_boundaries=False), declared):
+        if not self._refuses(strategy, _pieces(strategy, has_boundaries=False), declared):
             self._assert_ends_well(strategy, colour_benchmark().test_stream)
 
     def test_returning_classes_are_learned_or_refused(self) -> None:
