@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from avalanche_realistic.cli import main
 from avalanche_realistic.evaluation import ComputeBudgetPlugin, MemoryBudgetPlugin
-from avalanche_realistic.evaluation.flops import FlopCounter
 from avalanche_realistic.experiments.assemble import plugin_class
+from avalanche_realistic.ops.flops import FlopCounter, counted_once
 from avalanche_realistic.plugins import (
     CodaPromptPlugin,
     NCMPlugin,
@@ -93,6 +93,38 @@ def test_cache_hits_never_lower_the_flops(tmp_path, backbone, plugin):
     assert methods[1].cache.misses == 0
     assert cold.training_flops == warm.training_flops == uncached.training_flops > 0
     assert cold.inference_flops == warm.inference_flops == uncached.inference_flops > 0
+
+
+def test_marked_work_is_watched_once_for_each_key_and_always_counted():
+    known, watched = {}, []
+    with FlopCounter() as counter:
+        for rows in (2, 2, 3, 2):
+            with counted_once(known, rows):
+                before = counter.total
+                torch.ones(rows, 5) @ torch.ones(5, 7)
+                watched.append(counter.total - before)
+    assert watched == [140, 0, 210, 0] and counter.total == 3 * 140 + 210
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("inflora", {}),
+        ("ranpac", {}),
+        ("ssiat", {}),
+        ("strata", {"adapt": "always", "budget_mb": 0.1}),
+    ],
+)
+def test_watching_repeated_passes_once_changes_no_count(monkeypatch, method, options):
+    def counts():
+        torch.manual_seed(0)
+        case = CASES.get(method, Case())
+        compute, _ = counted(case.backbone(), plugin_class(method)(**case.options | options))
+        return compute.training_flops, compute.inference_flops
+
+    found = counts()
+    monkeypatch.setattr("avalanche_realistic.ops.flops._get_current_dispatch_mode", lambda: None)
+    assert found == counts() and min(found) > 0
 
 
 @pytest.mark.parametrize("epochs", [1, 5])

@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from helpers import tiny_vit
 
-from avalanche_realistic.evaluation.flops import FlopCounter
 from avalanche_realistic.models.backbone import as_backbone
 from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.ops import linear
+from avalanche_realistic.ops.flops import FlopCounter
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -23,11 +23,11 @@ from avalanche_realistic.evaluation import (
     audit,
     measure_memory,
 )
-from avalanche_realistic.evaluation.flops import FlopCounter
 from avalanche_realistic.models.backbone import as_backbone
 from avalanche_realistic.models.execution import Execution
 from avalanche_realistic.ops import packed
 from avalanche_realistic.ops.drift import fit_drift
+from avalanche_realistic.ops.flops import FlopCounter
 from avalanche_realistic.plugins import StrataPlugin, fit_to_budget, load_state, save_state
 from avalanche_realistic.plugins.frozen.drifting_head import (
     DIRECTIONS,

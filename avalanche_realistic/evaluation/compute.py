@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import torch
 
 from avalanche_realistic.benchmarks.tasks import TaskTracker
-from avalanche_realistic.evaluation.flops import FlopCounter
 from avalanche_realistic.evaluation.observer import Observer
 from avalanche_realistic.messages import require_at_least
 from avalanche_realistic.models.classifier import Classifier
 from avalanche_realistic.models.passes import PassContext, context_of, detach
+from avalanche_realistic.ops.flops import FlopCounter
 from avalanche_realistic.state.cache import FeatureCache
 from avalanche_realistic.strategy import Strategy
 

@@ -18,6 +18,7 @@ from avalanche_realistic.models.passes import Output, PassContext, context_of
 from avalanche_realistic.models.patching import norms_for
 from avalanche_realistic.models.pixels import LARGEST_NORMALISED, PixelRange
 from avalanche_realistic.models.preprocess import Preprocessor
+from avalanche_realistic.ops.flops import counted_once
 from avalanche_realistic.state.declarations import Stateful
 from avalanche_realistic.state.fingerprint import fingerprint
 
@@ -212,7 +213,8 @@ class Classifier(Stateful, Generic[HeadT]):
             def of_rows(rows: slice) -> Tensor:
                 return encode(self.prepare.standard(batch[rows], augment=False))
 
-            return self.by_rows(of_rows, batch, PassContext())
+            with counted_once(context.once("flops", dict), (id(tuning), batch.shape)):
+                return self.by_rows(of_rows, batch, PassContext())
 
         def fetch(rows: slice) -> Tensor:
             find_key = partial(self._cache_key, images, context, compute, tuning)

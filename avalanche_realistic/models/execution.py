@@ -99,7 +99,7 @@ def in_chunks(compute: Callable[[slice], Tensor], batch: Tensor, side: int) -> T
     """
     if torch.compiler.is_exporting():  # the batch size is not known yet
         return compute(slice(None))
-    size, rows = len(batch), 32 if side <= 64 else 8
+    size, rows = len(batch), 32 if side <= 64 else 16 if side <= 128 else 8
     if not batch.is_cpu or (count := round(size / rows)) < 2:
         return compute(slice(0, size))
     return torch.cat(

@@ -1,6 +1,6 @@
 """InfLoRA: low-rank updates confined to input directions that old tasks do not use."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from avalanche_realistic.models.classifier import PassContext
 from avalanche_realistic.models.execution import full_precision
 from avalanche_realistic.models.heads import LinearHead
 from avalanche_realistic.models.preprocess import Transforms
+from avalanche_realistic.ops.flops import counted_once
 from avalanche_realistic.ops.linear import outer_sum
 from avalanche_realistic.ops.precision import to_float64
 from avalanche_realistic.plugins.adapters.low_rank import (
@@ -129,9 +130,11 @@ class InfLoRAClassifier(LowRankClassifier):
         """Return, for each block, the sum of x xᵀ over all tokens of the augmented images."""
         moments = self.no_moments()
         projections = _recording(self.folded_projections(), moments)
+        flops: dict[Hashable, int] = {}
         for images in batches:
             view = self.prepare.standard(self.prepare.apply_custom(images), augment=True)
-            self.features(view, projections, PassContext(shared=True))
+            with counted_once(flops, view.shape):
+                self.features(view, projections, PassContext(shared=True))
         return moments
 
 

@@ -6,7 +6,7 @@ features show how the statistics must move. The live adapter takes a gradient st
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from avalanche_realistic.models.backbone import feature_width
 from avalanche_realistic.models.classifier import Output, PassContext
 from avalanche_realistic.models.patching import overriding
 from avalanche_realistic.models.pixels import PixelRange
+from avalanche_realistic.ops.flops import counted_once
 from avalanche_realistic.ops.sketch import sketch
 from avalanche_realistic.plugins.core.health import diverged
 from avalanche_realistic.plugins.frozen.discriminant import (
@@ -150,10 +151,14 @@ def learn_adapting(
     :param task: The number of the task, for error messages.
     """
     head, layout = model.head, model.layout
+    flops: dict[Hashable, int] = {}
 
     def encode(adapter: Tensor, view: Tensor) -> Tensor:
-        merged = layout.merge(adapter)
-        features = model.by_rows(lambda r: model.encode_with(merged, view[r]), view, PassContext())
+        with counted_once(flops, view.shape):
+            merged = layout.merge(adapter)
+            features = model.by_rows(
+                lambda rows: model.encode_with(merged, view[rows]), view, PassContext()
+            )
         if not features.isfinite().all():
             PixelRange.of(view).require_finite()
             raise diverged("the features", task, stepped=learner.images > 0)
@@ -169,7 +174,8 @@ def learn_adapting(
         learner.make_room(len(head.classes))
         for step in zip(*(t.split(STEP_IMAGES) for t in (view, head.rows_of(labels))), strict=True):
             if learner.is_learning:
-                learner.step(model.encoder, layout, *step)
+                with counted_once(flops, (step[0].shape, len(head.classes))):
+                    learner.step(model.encoder, layout, *step)
             if learner.images >= limit:
                 learner.stop()
         if head.held == head.window:

@@ -1,11 +1,16 @@
 """PyTorch's FLOP counter, with the operations that it leaves out. A multiply-add counts 2."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 from torch.utils.flop_counter import (
     flop_registry,
     sdpa_backward_flop_count,
@@ -55,3 +60,25 @@ class FlopCounter(TorchDispatchMode):
         if formula := _FORMULAS.get(func._overloadpacket):
             self.total += formula(*args, **(kwargs or {}), out_val=result)
         return result
+
+
+@contextmanager
+def counted_once(known: dict[Hashable, int], key: Hashable) -> Iterator[None]:
+    """Mark work whose FLOPs depend on ``key`` alone, such as a pass over a batch of some shape.
+
+    Watching every operation is slow, and rules out compiled code. So a :class:`FlopCounter` watches
+    such work only the first time, and after that adds the number that it found.
+
+    :param known: Where those numbers are kept, for as long as the work stays the same.
+    """
+    counter = None if torch.compiler.is_compiling() else _get_current_dispatch_mode()
+    if not isinstance(counter, FlopCounter):
+        yield
+    elif key in known:
+        with _pop_mode_temporarily():
+            yield
+        counter.total += known[key]
+    else:
+        before = counter.total
+        yield
+        known[key] = counter.total - before
