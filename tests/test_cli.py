@@ -229,3 +229,9 @@ def test_addons_share_the_budget_and_come_back_with_the_model(command, capsys):
     assert "Did you mean 'rehearsal'" in capsys.readouterr().err
     assert main(["list"]) == main(["list", "rehearsal"]) == 0
     assert {*assemble.addon_classes(), "memory_size"} <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("template", ["{}", "{}, a kind of pet.", "a photo: {}", "a {} # one"])
+def test_a_prompt_template_is_taken_as_it_is_typed(template):
+    _, values = parse(COMMANDS, ["run", "--method", "zero_shot", "--options.template", template])
+    assert assemble.make_method(recipes.resolve(data=["x"], **values)).plugin.template == template

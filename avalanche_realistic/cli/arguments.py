@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 from docstring_parser import parse as parse_docstring
 
 from avalanche_realistic import __version__
-from avalanche_realistic.experiments.settings import Plain, Settings, nested
+from avalanche_realistic.experiments.settings import TEXT_OPTIONS, Plain, Settings, nested
 from avalanche_realistic.experiments.yaml_files import parse_yaml
 from avalanche_realistic.messages import unknown
 
@@ -71,4 +71,5 @@ def _add_dotted_flags(command: argparse.ArgumentParser, arguments: Sequence[str]
             continue
         if f"{flag.partition('.')[0]}.KEY" not in known:
             command.error(str(unknown("argument", flag, known)))
-        command.add_argument(flag, type=parse_yaml, help=argparse.SUPPRESS)
+        is_text = flag.removeprefix("--options.") in TEXT_OPTIONS
+        command.add_argument(flag, type=str if is_text else parse_yaml, help=argparse.SUPPRESS)

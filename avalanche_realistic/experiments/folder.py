@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 import avalanche_realistic
 from avalanche_realistic.experiments import identity, recipes, released
 from avalanche_realistic.experiments.settings import Plain, Settings
-from avalanche_realistic.experiments.signatures import parse_arguments
+from avalanche_realistic.experiments.signatures import parse_settings
 from avalanche_realistic.files import replacing
 
 FORMAT_VERSION = 1
@@ -127,7 +127,7 @@ def as_begun(settings: Settings) -> Settings:
         for name in ("eval_batch_size", "weights", *given):
             begun.pop(name, None)
         begun["addons"] = {k: v for k, v in begun["addons"].items() if k in settings.addons}
-        settings = Settings(**parse_arguments(Settings, vars(settings) | begun, "setting"))
+        settings = parse_settings(vars(settings) | begun)
     return replace(settings, out=str(folder))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from avalanche_realistic.experiments import user_code
 from avalanche_realistic.experiments.identity import deciding
 from avalanche_realistic.experiments.settings import ONLINE_BATCH_SIZE, Plain, Settings
-from avalanche_realistic.experiments.signatures import parse_arguments, without_blanks
+from avalanche_realistic.experiments.signatures import parse_settings, without_blanks
 from avalanche_realistic.experiments.yaml_files import read_yaml
 from avalanche_realistic.messages import require_one_of, unknown
 
@@ -190,6 +190,6 @@ def combine(
         values["data"] = [values["data"]]
     if isinstance(values["per_class"], str):
         values["per_class"] = values["per_class"].split(",")
-    settings = Settings(**parse_arguments(Settings, values, "setting"))
+    settings = parse_settings(values)
     settings.check()
     return settings

@@ -25,7 +25,7 @@ from avalanche_realistic.evaluation.observer import Observer
 from avalanche_realistic.experiments import identity
 from avalanche_realistic.experiments.folder import write_json
 from avalanche_realistic.experiments.settings import Plain, Settings
-from avalanche_realistic.experiments.signatures import parse_arguments
+from avalanche_realistic.experiments.signatures import parse_settings
 from avalanche_realistic.models.backbone import weights_name
 
 T = TypeVar("T")
@@ -157,7 +157,7 @@ def write_run(
         values |= {"setting": _setting(benchmark), "data": sorted(set(benchmark.class_sources))}
         values["benchmark"] = {"task_aware": True} if benchmark.task_aware else {}
         described, data = of_benchmark(benchmark), benchmark.content_digest
-    run = Settings(**parse_arguments(Settings, vars(Settings()) | values | settings, "setting"))
+    run = parse_settings(vars(Settings()) | values | settings)
     if not isinstance(benchmark, Benchmark):
         described = {"task_classes": list(map(classes_of, tasks)), "class_sources": run.data}
         described["data_digest"] = _stream_digest(benchmark.streams[stream])

@@ -8,6 +8,7 @@ from avalanche_realistic.messages import require_at_least
 
 ONLINE_BATCH_SIZE = 10
 Plain = dict[str, Any]  # what a JSON or YAML file holds
+TEXT_OPTIONS = {"template"}  # a prompt is never YAML, which would take its {} for a dictionary
 
 
 @dataclass

@@ -3,11 +3,12 @@
 import inspect
 import re
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cache
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from avalanche_realistic.experiments.settings import Plain
+from avalanche_realistic.experiments.settings import TEXT_OPTIONS, Plain, Settings
 from avalanche_realistic.messages import require_one_of
 
 
@@ -57,3 +58,12 @@ def parse_arguments(kind: Callable[..., object], values: Plain, what: str) -> Pl
     except (ArgumentError, TypeError) as error:
         raise ValueError(f"Bad {what}: {error}") from error
     return {key: parsed[key] for key in known}
+
+
+def parse_settings(values: Plain) -> Settings:
+    """Check and convert a run's settings."""
+    options = values["options"] if isinstance(values["options"], dict) else {}
+    texts = {name: value for name, value in options.items() if name in TEXT_OPTIONS}
+    settings = Settings(**parse_arguments(Settings, deepcopy(values), "setting"))
+    settings.options |= texts  # the parser has read every string as YAML
+    return settings
