@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 from avalanche_realistic.evaluation import MemoryBudgetExceeded, MemoryBudgetPlugin, measure_memory
-from avalanche_realistic.plugins import NCMPlugin
+from avalanche_realistic.plugins import NCMPlugin, Task
 
 WEIGHTS = 4 * (768 * 4 + 4 + 4 * 8 + 8)
 IMAGE = 3 * 16 * 16
@@ -156,3 +156,13 @@ def test_accuracy_per_mb_is_logged():
     accuracy = train_and_test(strategy, colour_benchmark()).mean_accuracy(3)
     logged = strategy.evaluator.get_last_metrics()["accuracy_per_mb/eval_phase/test_stream"]
     assert logged == pytest.approx(accuracy / 0.001024)
+
+
+def test_a_users_plugin_may_keep_a_task_of_many_classes_for_free():
+    keeper = SupervisedPlugin()
+    strategy = with_mlp(keeper)
+    alone = measure_memory(strategy).total_bytes
+    keeper.task = Task(100, [200, 201], list(range(200)), [[c, c + 1] for c in range(0, 200, 2)])
+    assert measure_memory(strategy).total_bytes == alone
+    keeper.copied = list(keeper.task.old_classes)
+    assert measure_memory(strategy).total_bytes > alone

@@ -40,6 +40,8 @@ class Task:
     :ivar is_piece: Whether the experience was cut from an online stream.
     """
 
+    storage_kinds = dict.fromkeys(("classes", "old_classes", "earlier"), "bookkeeping")
+
     number: int
     classes: list[int]
     old_classes: list[int]

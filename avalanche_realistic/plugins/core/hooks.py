@@ -23,8 +23,6 @@ class HookedMethod(Component):
     :ivar stream: What the method has been told about its stream.
     """
 
-    storage_kinds = {"task": "bookkeeping"}
-
     def __init__(self) -> None:
         super().__init__()
         self.addons: list[AddonPlugin] = []

@@ -40,7 +40,7 @@ class SchedulePlugin(SupervisedPlugin):
     0.1
     """
 
-    storage_kinds = dict.fromkeys(("_task", "milestones"), "bookkeeping")
+    storage_kinds = {"milestones": "bookkeeping"}
     supports_distributed = True
 
     def __init__(
