@@ -15,7 +15,7 @@ __all__ = ["load_run"]
 # Importing Avalanche warns of a missing solver that only its GEM needs, and GEM says so itself.
 warnings.filterwarnings("ignore", "no QP solver found")
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 
 def __getattr__(name: str) -> object:

@@ -76,3 +76,15 @@ def test_an_online_run_of_0_3_0_opens_and_goes_on_with_its_own_defaults(method, 
     assert now["accuracy_matrix"][0] == then["accuracy_matrix"][0]
     assert now["settings"]["optimizer"] == then["settings"]["optimizer"]
     assert now["settings"]["options"].items() >= then["settings"]["options"].items()
+
+
+def test_an_adapting_strata_of_0_4_0_predicts_and_goes_on_as_it_would_have(monkeypatch):
+    monkeypatch.setattr(assemble, "create_backbone", stand_ins.backbone)
+    ZipFile(Path(__file__).with_name("released") / "0.4.0.zip").extractall()
+    entry = json.loads(Path("index.json").read_text())["strata"]
+    stand_ins.save_data("data.npz", each=20)
+    assert not main([*entry["arguments"].split(), "--out", "strata/interrupted"])
+    for folder, tolerance in (("finished", 1e-4), ("interrupted", 1e-2)):
+        with torch.no_grad():
+            logits = load_model(f"strata/{folder}")(stand_ins.probe())
+        assert_close(logits, torch.tensor(entry["logits"]), rtol=tolerance, atol=tolerance)

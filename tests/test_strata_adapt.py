@@ -40,6 +40,7 @@ from avalanche_realistic.plugins.frozen.drifting_head import (
 from avalanche_realistic.plugins.frozen.strata_adapting import divide_budget
 from avalanche_realistic.plugins.frozen.strata_tuning import (
     LOGIT_SCALE,
+    AdapterLearner,
     LowRankLayout,
     prototype_loss,
 )
@@ -211,6 +212,16 @@ def test_merged_and_unmerged_adapters_equal_a_network_with_changed_weights(make)
     assert not torch.allclose(plain, changed(images), atol=1e-2)
 
 
+def test_the_adapter_that_predicts_makes_half_of_the_averaged_update():
+    layout = LowRankLayout(tiny_vit(), 2)
+    learner = AdapterLearner(layout.initial(), width=4, lr=0.01)
+    learner.average.normal_()
+    learner.hand_over()
+    handed = layout.factors(learner.hand_over())
+    for (_, a, b), (_, down, up) in zip(handed, layout.factors(learner.average), strict=True):
+        assert_close(b.T @ a, up.T @ down / 2)
+
+
 def test_the_steps_lower_the_loss_on_new_images():
     strategy = strategy_for("always")
     strategy.train(colour_benchmark([list(range(8))], train=20).train_stream)
@@ -289,6 +300,7 @@ def test_a_checkpoint_of_version_2_predicts_as_it_did_and_goes_on(tmp_path):
     stream, old, new = pieces(5, True), strategy_for("always"), strategy_for("always")
     old.train(stream[:12])
     old.model.head.errors.zero_()  # which is how that version predicted
+    old.model.head.least_ridge = 0.5
     save_state(old, tmp_path / "state")
     state = tensor_file.read(tmp_path / "state") | {"version": 2}
     del state["tensors"]["model.head.errors"]

@@ -14,7 +14,7 @@ from xxhash import xxh3_128
 from avalanche_realistic.files import replacing
 from avalanche_realistic.state.fingerprint import raw_bytes
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class DamagedCheckpoint(ValueError):

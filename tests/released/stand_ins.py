@@ -41,8 +41,8 @@ def images(count, seed):
     return (patterns[labels] + noise).astype(np.uint8), labels
 
 
-def save_data(path):
-    (x_train, y_train), (x_test, y_test) = images(4, 0), images(2, 1)
+def save_data(path, each=4):
+    (x_train, y_train), (x_test, y_test) = images(each, 0), images(2, 1)
     arrays = {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
     np.savez(path, class_names=np.array(NAMES), **arrays)
 

@@ -10,7 +10,12 @@ from torch.utils._pytree import tree_map_only
 from avalanche_realistic.evaluation.metrics import ContinualMetrics
 from avalanche_realistic.plugins.core.compatibility import upstream_name
 from avalanche_realistic.plugins.core.method import MethodPlugin, method_of
-from avalanche_realistic.plugins.core.migrations import Checkpoint, from_version_1, from_version_2
+from avalanche_realistic.plugins.core.migrations import (
+    Checkpoint,
+    from_version_1,
+    from_version_2,
+    from_version_3,
+)
 from avalanche_realistic.state import tensor_file
 from avalanche_realistic.state.declarations import (
     GrowingModules,
@@ -80,6 +85,8 @@ def restore(strategy: Strategy, state: Checkpoint, path: str | PathLike[str]) ->
         state = from_version_1(state, method.model)
     if state.get("version", 1) < 3:
         state = from_version_2(state, learner)
+    if state.get("version", 1) < 4:
+        state = from_version_3(state)
     for name, module in list(learner.named_modules()):
         if isinstance(module, GrowingModules):
             module.fit_to(state["tensors"], f"{name}.")

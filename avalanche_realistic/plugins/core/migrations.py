@@ -1,5 +1,6 @@
 """Opening the checkpoints of earlier format versions."""
 
+from functools import partial
 from typing import Any, TypedDict
 
 from timm.models.vision_transformer import VisionTransformer
@@ -42,16 +43,18 @@ def _was_normalised(model: Classifier, as_pretrained: bool) -> bool:
     return spec.channels == 3 and not is_torchvisions and (as_pretrained or not taken_for_googles)
 
 
+def _change(tensors: dict[str, Tensor], module: str, **values: object) -> dict[str, Any]:
+    """Set some of a module's bookkeeping, and return all of it as it was."""
+    key = f"{module}._extra_state"
+    before = decode_bookkeeping(tensors[key]) if key in tensors else {}
+    tensors[key] = encode_bookkeeping(before | values)
+    return before
+
+
 def from_version_1(state: Checkpoint, model: Classifier) -> Checkpoint:
     """Convert a checkpoint to today's form, in which it predicts and trains on as before."""
     tensors: dict[str, Tensor] = {_renamed(name): t for name, t in state["tensors"].items()}
-
-    def change(module: str, **values: object) -> dict[str, Any]:
-        key = f"{module}._extra_state"
-        before = decode_bookkeeping(tensors[key]) if key in tensors else {}
-        tensors[key] = encode_bookkeeping(before | values)
-        return before
-
+    change = partial(_change, tensors)
     as_pretrained = change("model", paper_start=True, pass_per_task=False).get(
         "as_pretrained", False
     )
@@ -82,6 +85,15 @@ def from_version_2(state: Checkpoint, learner: nn.Module) -> Checkpoint:
     if errors is not None and "model.head.pairs" in tensors:
         classes = len(tensors["model.head.counts"])
         tensors["model.head.errors"] = errors.new_zeros(classes, errors.shape[1])
+    return state | {"tensors": tensors}
+
+
+def from_version_3(state: Checkpoint) -> Checkpoint:
+    """Let an adapting Strata keep the whole adapter and the larger ridge that it began with."""
+    tensors = dict(state["tensors"])
+    if "model.head.pairs" in tensors:
+        _change(tensors, "method.learner", strength=1.0)
+        _change(tensors, "model.head", least_ridge=0.5)
     return state | {"tensors": tensors}
 
 

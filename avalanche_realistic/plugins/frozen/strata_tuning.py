@@ -21,6 +21,9 @@ LOGIT_SCALE = 16.0
 SQUARES_DECAY = 0.99  # RMSprop's, for each step
 SLOWING_IMAGES = 4000  # the learning rate falls as 1 / √(1 + images / this)
 AVERAGING = 4  # the average weighs a step by about its number to the power of this, less 1
+# Predictions use this share of the averaged update. The rest of it gains little, and the error in
+# old classes' carried means grows with it.
+STRENGTH = 0.5
 PROTOTYPE_IMAGES = 32  # a prototype follows about so many of its class's latest images
 RECENT_IMAGES = 256  # a class's weight in the loss falls by the factor e in so many images
 FORGOTTEN = 1e-3  # below this weight, a class's prototype is too old to learn from
@@ -115,7 +118,8 @@ class AdapterLearner(Stateful):
     :ivar live: The adapter that takes the steps.
     :ivar squares: RMSprop's running mean of its squared gradients.
     :ivar average: The average of ``live`` over the steps, which is steadier and more accurate.
-    :ivar following: An earlier ``average``: the adapter that is to predict next.
+    :ivar following: An earlier ``average``, with ``strength`` times its update: the adapter that is
+        to predict next.
     :ivar prototypes: For each class, a fading sum of the live adapter's features.
     :ivar recent: For each class, a fading count of its images.
     :ivar images: How many images it has learned from.
@@ -128,6 +132,7 @@ class AdapterLearner(Stateful):
     prototypes: Tensor
     recent: Tensor
     images: int
+    strength: float
 
     def __init__(self, start: Tensor, width: int, lr: float) -> None:
         super().__init__()
@@ -136,7 +141,7 @@ class AdapterLearner(Stateful):
         self.declare("parameter", live=live, squares=torch.zeros_like(live), average=live.clone())
         self.declare("parameter", following=start.clone())
         self.declare("feature", prototypes=torch.zeros(0, width), recent=torch.zeros(0))
-        self.declare("bookkeeping", images=0)
+        self.declare("bookkeeping", images=0, strength=STRENGTH)
 
     @property
     def is_learning(self) -> bool:
@@ -149,8 +154,9 @@ class AdapterLearner(Stateful):
         return not len(self.following)
 
     def hand_over(self) -> Tensor:
-        """Return ``following``, and put the present average in its place."""
-        adapter, self.following = self.following, self.average.to(self.following, copy=True)
+        """Return ``following``, and put the present average, weakened, in its place."""
+        weakened = self.average * self.strength**0.5  # the update is a product of two factors
+        adapter, self.following = self.following, weakened.to(self.following)
         if not self.is_learning and torch.equal(adapter, self.following):
             self._free("following", "average")
         return adapter
