@@ -212,9 +212,9 @@ def test_merged_and_unmerged_adapters_equal_a_network_with_changed_weights(make)
     assert not torch.allclose(plain, changed(images), atol=1e-2)
 
 
-def test_the_adapter_that_predicts_makes_half_of_the_averaged_update():
+def test_at_half_strength_the_adapter_that_predicts_makes_half_of_the_averaged_update():
     layout = LowRankLayout(tiny_vit(), 2)
-    learner = AdapterLearner(layout.initial(), width=4, lr=0.01)
+    learner = AdapterLearner(layout.initial(), width=4, lr=0.01, strength=0.5)
     learner.average.normal_()
     learner.hand_over()
     handed = layout.factors(learner.hand_over())

@@ -12,7 +12,7 @@ from avalanche_realistic.plugins.frozen.discriminant import DiscriminantHead, St
 DRIFT_RIDGE = 3.0
 # Carried means are a little wrong in every direction, also in those where images hardly vary. So
 # the covariance's ridge must not fade with more samples, below this share of its mean variance.
-LEAST_RIDGE = 0.25
+LEAST_RIDGE = 0.5
 DIRECTIONS = 128  # the length of a vector that says in which direction the network has changed
 # A carried mean's squared error is about this share of itself after whitening, in units of the
 # mean variance. A class's scores are raised by at most 1 / LEAST_AGREEMENT to make up for it.
@@ -30,6 +30,8 @@ class DriftingHead(DiscriminantHead):
     by the cosine that this error leaves.
 
     :param window: How many samples it can hold. Their room is not part of ``budget_mb``.
+    :param strength: The share of the learned change that the networks have. The errors shrink with
+        it, and so does the least ridge.
     :ivar pairs: 2 x window x width, in float16: the features under the two networks.
     :ivar errors: For each class, a vector as long as its mean's expected error, times its count.
         Errors of successive steps add up like these vectors: fully if the network changes in the
@@ -43,11 +45,13 @@ class DriftingHead(DiscriminantHead):
     held: int
     window: int
 
-    def __init__(self, budget_mb: float, shrinkage: float, reserve: int, window: int) -> None:
+    def __init__(
+        self, budget_mb: float, shrinkage: float, reserve: int, window: int, strength: float = 1.0
+    ) -> None:
         super().__init__(budget_mb, shrinkage, reserve)
         pairs, labels = torch.zeros(2, 0, 0, dtype=torch.float16), torch.zeros(0, dtype=torch.int64)
         self.declare("feature", pairs=pairs, labels=labels, errors=torch.zeros(0, DIRECTIONS))
-        self.declare("bookkeeping", held=0, window=window, least_ridge=LEAST_RIDGE)
+        self.declare("bookkeeping", held=0, window=window, least_ridge=LEAST_RIDGE * strength)
 
     def _make_room(self, classes: Sequence[int], offered: int) -> None:
         super()._make_room(classes, offered)

@@ -30,6 +30,10 @@ from avalanche_realistic.plugins.frozen.strata_model import Strata, StrataClassi
 from avalanche_realistic.plugins.frozen.strata_tuning import AdapterLearner, tuned_layers
 from avalanche_realistic.strategy import Strategy
 
+# An adapter that never stops learning predicts with this share of its update. The other half would
+# gain less than it adds to the error of old classes' carried means.
+LASTING_STRENGTH = 0.5
+
 
 class StrataPlugin(FrozenPlugin[StrataClassifier]):
     """Strata: streaming linear discriminant analysis on many layers of a frozen backbone.
@@ -112,14 +116,17 @@ class StrataPlugin(FrozenPlugin[StrataClassifier]):
             head = DiscriminantHead(self.budget_mb, self.shrinkage)
             return StrataClassifier(backbone, strata, head)
         room = divide_budget(self.budget_mb, backbone, self.rank)
+        strength = LASTING_STRENGTH if self.adapt == "always" else 1.0
         model = AdaptedClassifier(
             backbone,
             Strata(room.width, self.grid, self.shares),
-            DriftingHead(room.head_mb, self.shrinkage, room.reserve, room.window),
+            DriftingHead(room.head_mb, self.shrinkage, room.reserve, room.window, strength),
             room.rank,
             caches=self.adapt == "first",
         )
-        self.state.learner = AdapterLearner(model.lora.adapter, model.encoder.width, self.lr)
+        self.state.learner = AdapterLearner(
+            model.lora.adapter, model.encoder.width, self.lr, strength
+        )
         return model
 
     def learn(self, features: Tensor, labels: Tensor) -> None:

@@ -21,9 +21,6 @@ LOGIT_SCALE = 16.0
 SQUARES_DECAY = 0.99  # RMSprop's, for each step
 SLOWING_IMAGES = 4000  # the learning rate falls as 1 / √(1 + images / this)
 AVERAGING = 4  # the average weighs a step by about its number to the power of this, less 1
-# Predictions use this share of the averaged update. The rest of it gains little, and the error in
-# old classes' carried means grows with it.
-STRENGTH = 0.5
 PROTOTYPE_IMAGES = 32  # a prototype follows about so many of its class's latest images
 RECENT_IMAGES = 256  # a class's weight in the loss falls by the factor e in so many images
 FORGOTTEN = 1e-3  # below this weight, a class's prototype is too old to learn from
@@ -134,14 +131,14 @@ class AdapterLearner(Stateful):
     images: int
     strength: float
 
-    def __init__(self, start: Tensor, width: int, lr: float) -> None:
+    def __init__(self, start: Tensor, width: int, lr: float, strength: float) -> None:
         super().__init__()
         self.lr = lr
         live = start.to(torch.get_default_dtype(), copy=True)
         self.declare("parameter", live=live, squares=torch.zeros_like(live), average=live.clone())
         self.declare("parameter", following=start.clone())
         self.declare("feature", prototypes=torch.zeros(0, width), recent=torch.zeros(0))
-        self.declare("bookkeeping", images=0, strength=STRENGTH)
+        self.declare("bookkeeping", images=0, strength=strength)
 
     @property
     def is_learning(self) -> bool:
