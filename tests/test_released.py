@@ -84,7 +84,10 @@ def test_an_adapting_strata_of_0_4_0_predicts_and_goes_on_as_it_would_have(monke
     entry = json.loads(Path("index.json").read_text())["strata"]
     stand_ins.save_data("data.npz", each=20)
     assert not main([*entry["arguments"].split(), "--out", "strata/interrupted"])
-    for folder, tolerance in (("finished", 1e-4), ("interrupted", 1e-2)):
+    assert not main(
+        [*entry["arguments"].split(), "--options.strength", "1", "--out", "strata/anew"]
+    )
+    for folder, tolerance in (("finished", 1e-4), ("interrupted", 1e-2), ("anew", 1e-2)):
         with torch.no_grad():
             logits = load_model(f"strata/{folder}")(stand_ins.probe())
         assert_close(logits, torch.tensor(entry["logits"]), rtol=tolerance, atol=tolerance)

@@ -29,6 +29,7 @@ from avalanche_realistic.ops import packed
 from avalanche_realistic.ops.drift import fit_drift
 from avalanche_realistic.ops.flops import FlopCounter
 from avalanche_realistic.plugins import StrataPlugin, fit_to_budget, load_state, save_state
+from avalanche_realistic.plugins.core.method import method_of
 from avalanche_realistic.plugins.frozen.drifting_head import (
     DIRECTIONS,
     DRIFT_RIDGE,
@@ -40,7 +41,6 @@ from avalanche_realistic.plugins.frozen.drifting_head import (
 from avalanche_realistic.plugins.frozen.strata_adapting import divide_budget
 from avalanche_realistic.plugins.frozen.strata_tuning import (
     LOGIT_SCALE,
-    AdapterLearner,
     LowRankLayout,
     prototype_loss,
 )
@@ -212,14 +212,18 @@ def test_merged_and_unmerged_adapters_equal_a_network_with_changed_weights(make)
     assert not torch.allclose(plain, changed(images), atol=1e-2)
 
 
-def test_at_half_strength_the_adapter_that_predicts_makes_half_of_the_averaged_update():
-    layout = LowRankLayout(tiny_vit(), 2)
-    learner = AdapterLearner(layout.initial(), width=4, lr=0.01, strength=0.5)
-    learner.average.normal_()
+@pytest.mark.parametrize(
+    ("adapt", "strength", "share"),
+    [("always", None, 0.5), ("first", None, 1), ("always", 0.2, 0.2)],
+)
+def test_the_adapter_that_predicts_makes_a_share_of_the_averaged_update(adapt, strength, share):
+    strategy = strategy_for(adapt, strength=strength)
+    layout, learner = method_of(strategy).model.layout, method_of(strategy).state.learner
+    learner.average.normal_(std=0.1)
     learner.hand_over()
     handed = layout.factors(learner.hand_over())
     for (_, a, b), (_, down, up) in zip(handed, layout.factors(learner.average), strict=True):
-        assert_close(b.T @ a, up.T @ down / 2)
+        assert_close(b.T @ a, share * up.T @ down, atol=2e-4, rtol=0)  # it is kept in float16
 
 
 def test_the_steps_lower_the_loss_on_new_images():
@@ -376,6 +380,8 @@ def test_other_ways_of_execution_learn_too(execution):
 def test_bad_settings_are_refused_before_training():
     with pytest.raises(ValueError, match="Did you mean 'always'"):
         StrataPlugin(adapt="allways")
+    with pytest.raises(ValueError, match="strength is a share"):
+        StrataPlugin(adapt="always", strength=0)
     stream = colour_benchmark().train_stream
     with pytest.raises(ValueError, match="needs a timm VisionTransformer"):
         strategy_for("first", backbone=tiny_cnn()).train(stream)

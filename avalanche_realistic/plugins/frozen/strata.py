@@ -30,10 +30,6 @@ from avalanche_realistic.plugins.frozen.strata_model import Strata, StrataClassi
 from avalanche_realistic.plugins.frozen.strata_tuning import AdapterLearner, tuned_layers
 from avalanche_realistic.strategy import Strategy
 
-# An adapter that never stops learning predicts with this share of its update. The other half would
-# gain less than it adds to the error of old classes' carried means.
-LASTING_STRENGTH = 0.5
-
 
 class StrataPlugin(FrozenPlugin[StrataClassifier]):
     """Strata: streaming linear discriminant analysis on many layers of a frozen backbone.
@@ -64,6 +60,8 @@ class StrataPlugin(FrozenPlugin[StrataClassifier]):
     :param rank: The adapter's rank. It is lowered where training it would take more than a quarter
         of the budget.
     :param lr: The adapter's learning rate at the start.
+    :param strength: The share of the adapter's update that predictions use. A smaller one protects
+        early classes, and gains less on late ones. By default 0.5 with ``"always"``, and else 1.
     :param first_images: Where a stream hides its task boundaries, ``adapt="first"`` learns from so
         many images.
 
@@ -84,6 +82,7 @@ class StrataPlugin(FrozenPlugin[StrataClassifier]):
         shares: tuple[float, float, float] = (3.0, 1.0, 3.0),
         rank: int = 8,
         lr: float = 1e-3,
+        strength: float | None = None,
         first_images: int = 2000,
         **shared: Any,
     ) -> None:
@@ -94,9 +93,11 @@ class StrataPlugin(FrozenPlugin[StrataClassifier]):
         width_within(budget_mb, 1)
         if len(shares) != 3 or not (shares[0] > 0 and all(share >= 0 for share in shares)):
             raise ValueError(f"shares are three numbers from 0 up, the first above 0: {shares}.")
+        if strength is not None and not 0 < strength <= 1:
+            raise ValueError(f"strength is a share above 0 and up to 1, not {strength}.")
         self.budget_mb, self.shrinkage, self.grid, self.shares = budget_mb, shrinkage, grid, shares
         self.adapt, self.rank, self.lr, self.first_images = adapt, rank, lr, first_images
-        self.several_processes = adapt == "none"
+        self.strength, self.several_processes = strength, adapt == "none"
 
     def check_backbone(self, backbone: nn.Module) -> None:
         if self.adapt != "none":
@@ -116,7 +117,7 @@ class StrataPlugin(FrozenPlugin[StrataClassifier]):
             head = DiscriminantHead(self.budget_mb, self.shrinkage)
             return StrataClassifier(backbone, strata, head)
         room = divide_budget(self.budget_mb, backbone, self.rank)
-        strength = LASTING_STRENGTH if self.adapt == "always" else 1.0
+        strength = self.strength or (0.5 if self.adapt == "always" else 1.0)
         model = AdaptedClassifier(
             backbone,
             Strata(room.width, self.grid, self.shares),
